@@ -1,0 +1,1 @@
+"""A software inference accelerator for asyncio."""

@@ -1,0 +1,1 @@
+"""The device with no I/O and no clock: time comes in as an argument."""

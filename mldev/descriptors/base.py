@@ -1,0 +1,100 @@
+"""What every queue descriptor provides: rules, output shapes, cost and a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import attrs
+import numpy as np
+
+from mldev.errors import ValidationError
+from mldev.tensor import Array, TensorInfo
+
+Kernel: TypeAlias = Callable[..., Sequence[Array]]
+"""Takes one array per input and returns one per output.
+
+Every array has one private leading axis before its declared shape. That axis counts the merged
+samples, and is 1 for a constant. A kernel never writes to its inputs, and may return views of
+them. Several engines may call it at once.
+"""
+
+
+@attrs.frozen
+class WorkloadInfo:
+    """The tensors around one workload.
+
+    `constants[i]` is the value of input `i`, in its declared shape, if it is known at load.
+    """
+
+    input_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=tuple)
+    output_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=tuple)
+    constants: tuple[Array | None, ...] = attrs.field(
+        default=(), converter=tuple, eq=False, repr=False
+    )
+
+    def constant(self, index: int) -> Array | None:
+        return self.constants[index] if index < len(self.constants) else None
+
+
+@attrs.frozen(kw_only=True)
+class Cost:
+    """A workload's cost. Weights are read once a run; the rest is paid per `batch_step` group."""
+
+    macs: int = 0
+    weight_bytes: int = 0
+    activation_bytes: int = 0
+
+
+@attrs.frozen(kw_only=True, eq=False, slots=False)
+class QueueDescriptor:
+    """One workload's parameters and rules.
+
+    A subclass needs `validate`, `infer_outputs` and `execute`. Built-in ones override `prepare`
+    in place of `execute`, to run all merged samples in one call.
+    """
+
+    inputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    outputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    additional_info_object: Any = attrs.field(default=None, repr=False)
+
+    def get_additional_information(self) -> Any:
+        return self.additional_info_object
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Raise the `ValidationError` for a broken rule."""
+        raise ValidationError(f"{type(self).__name__}: {reason}")
+
+    def validate_inputs_outputs(self, nb_inputs: int, nb_outputs: int) -> None:
+        """Check that the first `nb_inputs` and `nb_outputs` handles are present."""
+        for role, handles, count in (
+            ("input", self.inputs, nb_inputs),
+            ("output", self.outputs, nb_outputs),
+        ):
+            for index in range(count):
+                if index >= len(handles) or handles[index] is None:
+                    self.refuse(f"{role} handle {index} is missing")
+
+    def validate(self, info: WorkloadInfo) -> None:
+        """Raise `ValidationError` at the first rule that `info` breaks."""
+        self.refuse("define validate(info)")
+
+    def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
+        self.refuse("define infer_outputs(input_infos)")
+
+    def execute(self, *arrays: Array) -> Sequence[Array]:
+        """Compute one sample, in the declared shapes."""
+        self.refuse("define execute(*arrays)")
+
+    def cost(self, info: WorkloadInfo) -> Cost | None:
+        """None if it is unknown."""
+        return None
+
+    def prepare(self, info: WorkloadInfo) -> Kernel:
+        """Do all that can be done at load for a validated `info`, and return the kernel."""
+
+        def run_each_sample(*arrays: Array) -> list[Array]:
+            samples = max(map(len, arrays), default=1)
+            whole = [np.broadcast_to(array, (samples, *array.shape[1:])) for array in arrays]
+            results = [self.execute(*(array[i, ...] for array in whole)) for i in range(samples)]
+            return [np.stack(column) for column in zip(*results, strict=True)]
+
+        return run_each_sample

@@ -1,0 +1,144 @@
+"""The static description of a tensor."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mldev.errors import ValidationError
+
+Array: TypeAlias = NDArray[Any]
+
+MAX_RANK = 16
+
+_ML_DTYPES = {"bfloat16": "bfloat16", "float8": "float8_e4m3fn", "float8_e4m3fn": "float8_e4m3fn"}
+
+
+def as_dtype(spec: DTypeLike) -> np.dtype[Any]:
+    """Resolve a NumPy type, or "bfloat16" or "float8" (E4M3)."""
+    if isinstance(spec, str) and spec in _ML_DTYPES:
+        import ml_dtypes  # It can take 0.4 s, so only its users pay.
+
+        spec = getattr(ml_dtypes, _ML_DTYPES[spec])
+    try:
+        dtype: np.dtype[Any] = np.dtype(spec)
+    except (TypeError, ValueError) as error:
+        raise ValidationError(f"dtype: {spec!r} is not a data type") from error
+    if dtype.kind in "SU":
+        raise ValidationError(f"dtype: declare text as object, not {dtype}")
+    return dtype
+
+
+def _as_shape(shape: Iterable[int | None]) -> tuple[int, ...]:
+    try:
+        dims: tuple[Any, ...] = tuple(None if dim is None else operator.index(dim) for dim in shape)
+    except TypeError as error:
+        raise ValidationError(f"shape: expected whole numbers or None, got {shape!r}") from error
+    if len(dims) > MAX_RANK:
+        raise ValidationError(f"shape: rank {len(dims)} is above the limit of {MAX_RANK}")
+    if any(dim is not None and dim < 0 for dim in dims):
+        raise ValidationError(f"shape: {dims} has a negative size; write None for a free axis")
+    return dims
+
+
+def _as_scales(scale: float | Iterable[float] | None) -> tuple[float, ...]:
+    try:
+        with np.errstate(over="ignore"):
+            scales = np.array(() if scale is None else scale, np.float32).ravel()
+    except (TypeError, ValueError) as error:
+        raise ValidationError(f"scale: expected a number or numbers, got {scale!r}") from error
+    # One channel of all-zero weights may have scale 0; a whole tensor may not.
+    lowest_allowed = scales >= 0 if scales.size > 1 else scales > 0
+    if not np.all(np.isfinite(scales) & lowest_allowed):
+        raise ValidationError(f"scale: expected finite values above 0, got {scale!r}")
+    return tuple(scales.tolist())
+
+
+@attrs.frozen(init=False, cache_hash=True)
+class TensorInfo:
+    """A tensor's shape, type and quantization: `real = scale * (stored - zero_point)`.
+
+    Scales are held as float32 values, as model files hold them. Several scales need
+    `quantized_dimension`, the axis that they run along. Only the inputs and outputs of function
+    and ONNX models may have `None`, a free size, in `shape`. Names take no part in equality.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    scales: tuple[float, ...]
+    zero_point: int
+    quantized_dimension: int | None
+    name: str = attrs.field(eq=False)
+
+    def __init__(
+        self,
+        shape: Iterable[int | None],
+        dtype: DTypeLike = "float32",
+        scale: float | Iterable[float] | None = None,
+        zero_point: int = 0,
+        *,
+        quantized_dimension: int | None = None,
+        name: str = "",
+    ) -> None:
+        dims, resolved, scales = _as_shape(shape), as_dtype(dtype), _as_scales(scale)
+        if not isinstance(zero_point, int | np.integer):
+            raise ValidationError(f"zero_point: expected a whole number, got {zero_point!r}")
+        if resolved.kind in "iu":
+            bounds = np.iinfo(resolved)
+            if not bounds.min <= zero_point <= bounds.max:
+                raise ValidationError(f"zero_point: {zero_point} is outside {resolved}'s range")
+        axis = quantized_dimension if len(scales) > 1 else None
+        if len(scales) > 1 and (
+            axis is None or not 0 <= axis < len(dims) or dims[axis] != len(scales)
+        ):
+            raise ValidationError(
+                f"quantized_dimension: {len(scales)} scales need an axis of that size, "
+                f"got axis {axis} of {dims}"
+            )
+        self.__attrs_init__(dims, resolved, scales, int(zero_point), axis, name)  # type: ignore[attr-defined]
+
+    @property
+    def scale(self) -> float:
+        """The first scale, or 1.0 if there is none."""
+        return self.scales[0] if self.scales else 1.0
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.scales) and self.dtype.kind in "iu"
+
+    @property
+    def is_static(self) -> bool:
+        return None not in self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nb_elements(self) -> int:
+        """The element count, in which a free axis counts as 1."""
+        return math.prod(dim for dim in self.shape if dim is not None)
+
+    @property
+    def size(self) -> int:
+        """Bytes, unpadded."""
+        return self.nb_elements * self.dtype.itemsize
+
+    def replace(self, **changes: Any) -> "TensorInfo":
+        """A copy with some of the constructor's arguments changed."""
+        fields: dict[str, Any] = {
+            "shape": self.shape,
+            "dtype": self.dtype,
+            "scale": self.scales,
+            "zero_point": self.zero_point,
+            "quantized_dimension": self.quantized_dimension,
+            "name": self.name,
+        }
+        return TensorInfo(**(fields | changes))
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
