@@ -1,12 +1,12 @@
 """What every queue descriptor provides: rules, output shapes, cost and a kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import attrs
 import numpy as np
 
-from mldev.errors import ValidationError
+from mldev.errors import ErrorCode, OpError, ValidationError
 from mldev.tensor import Array, TensorInfo
 
 Kernel: TypeAlias = Callable[..., Sequence[Array]]
@@ -44,17 +44,24 @@ class Cost:
     activation_bytes: int = 0
 
 
-@attrs.frozen(kw_only=True, eq=False, slots=False)
+@attrs.define(kw_only=True, eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
 class QueueDescriptor:
     """One workload's parameters and rules.
 
-    A subclass needs `validate`, `infer_outputs` and `execute`. Built-in ones override `prepare`
-    in place of `execute`, to run all merged samples in one call.
+    A subclass needs `validate`, `infer_outputs` and `execute`, and may be a plain class, a
+    dataclass or an attrs class. Built-in ones are frozen, and override `prepare` in place of
+    `execute`, to run all merged samples in one call.
     """
 
     inputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
     outputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
     additional_info_object: Any = attrs.field(default=None, repr=False)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # A subclass's own __init__ need not call ours.
+        self = super().__new__(cls)
+        vars(self).update(inputs=(), outputs=(), additional_info_object=None)
+        return self
 
     def get_additional_information(self) -> Any:
         return self.additional_info_object
@@ -93,8 +100,32 @@ class QueueDescriptor:
 
         def run_each_sample(*arrays: Array) -> list[Array]:
             samples = max(map(len, arrays), default=1)
+            # Broadcast views are read-only, which also keeps user code off other ops' data.
             whole = [np.broadcast_to(array, (samples, *array.shape[1:])) for array in arrays]
-            results = [self.execute(*(array[i, ...] for array in whole)) for i in range(samples)]
-            return [np.stack(column) for column in zip(*results, strict=True)]
+            outputs = [np.empty((samples, *out.shape), out.dtype) for out in info.output_infos]
+            for sample in range(samples):
+                results = self.execute(*(array[sample, ...] for array in whole))
+                checked = self._check_results(results, info.output_infos)
+                for output, result in zip(outputs, checked, strict=True):
+                    output[sample, ...] = result  # Copied now, as `execute` may reuse its buffer.
+            return outputs
 
         return run_each_sample
+
+    def _check_results(self, results: object, declared: Sequence[TensorInfo]) -> list[Array]:
+        source = f"{type(self).__name__}.execute"
+        if not isinstance(results, Sequence) or len(results) != len(declared):
+            came = len(results) if isinstance(results, Sequence) else type(results).__name__
+            raise OpError(
+                ErrorCode.INVALID_OUTPUT,
+                f"{source}: expected a sequence of {len(declared)} arrays, got {came}",
+            )
+        arrays = [np.asarray(result) for result in results]
+        for index, (array, expected) in enumerate(zip(arrays, declared, strict=True)):
+            if array.shape != expected.shape or array.dtype != expected.dtype:
+                raise OpError(
+                    ErrorCode.INVALID_OUTPUT,
+                    f"{source}: output {index}: expected {expected}, "
+                    f"got {array.dtype} {array.shape}",
+                )
+        return arrays

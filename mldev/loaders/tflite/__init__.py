@@ -1,0 +1,1 @@
+"""Reads .tflite and .circle files."""

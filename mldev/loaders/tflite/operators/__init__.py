@@ -1,0 +1,1 @@
+"""Translators from TFLite operators to descriptors, one family a file."""
