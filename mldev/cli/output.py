@@ -1,0 +1,89 @@
+"""What commands print. Users' text passes through `printable` and is never read as markup."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, TypeAlias
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_UNLIMITED_WIDTH = 100_000
+
+
+def printable(text: object) -> str:
+    """`text` with line breaks and terminal controls spelled out as escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def print_line(text: object = "", style: str | None = None) -> None:
+    """Print one line on stdout, in a rich style such as "bold" or "red"."""
+    console.print(Text(printable(text), style or ""))
+
+
+def print_error(message: str) -> None:
+    """Print one line on stderr."""
+    print("mldev:", printable(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
+) -> None:
+    """Print rows under their headings. A heading that starts with ">" is aligned right."""
+    table = Table(box=None, pad_edge=False)
+    for heading in columns:
+        table.add_column(
+            Text(printable(heading.removeprefix(">"))),
+            justify="right" if heading.startswith(">") else "left",
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if title is not None:
+        print_line(title, "bold")
+    # In a pipe, each row stays on one line.
+    (console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)).print(table)
+
+
+def print_json(document: object) -> None:
+    """Print strict JSON on stdout: NaN and infinities become null."""
+    print(json.dumps(_finite(document), indent=2, allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def format_seconds(seconds: float) -> str:
+    """A time in the unit that suits it, such as "1.25 ms"."""
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if abs(seconds) >= size:
+            return f"{seconds / size:,.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"
+
+
+@contextlib.contextmanager
+def progress_bar(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Show a bar on stderr if that is a terminal. Yields `advance(amount)`."""
+    errors = Console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda amount: None
+        return
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=errors, transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(escape(printable(description)), total=total)
+        yield lambda amount: progress.advance(task, amount)
