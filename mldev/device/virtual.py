@@ -87,7 +87,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         heapq.heappush(self._timers, (when_ns, next(self._order), timer))
         return timer
 
-    def call_at(  # type: ignore[override]
+    def call_at(
         self,
         when: float,
         callback: Callable[[*Args], object],
@@ -102,7 +102,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             when_ns = math.ceil(Fraction(when) * 1_000_000_000)
         return self.call_at_ns(when_ns, callback, *args, context=context)
 
-    def call_later(  # type: ignore[override]
+    def call_later(
         self,
         delay: float,
         callback: Callable[[*Args], object],
@@ -121,7 +121,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turn_weight = _WAITING_TURN
         return asyncio.Future(loop=self)
 
-    def run_in_executor(  # type: ignore[override]
+    def run_in_executor(
         self, executor: Any, func: Callable[[*Args], T], *args: *Args
     ) -> asyncio.Future[T]:
         future = super().run_in_executor(executor, func, *args)

@@ -1,6 +1,5 @@
 """What all timing models share: checks, jitter, the cost of a switch, and binding to a model."""
 
-import functools
 import inspect
 import numbers
 import random
@@ -34,8 +33,8 @@ def as_jitter(value: object) -> float:
     return as_number(value, "jitter", f'0 to {MAX_JITTER:g}, or "exponential"', 0, MAX_JITTER)
 
 
-def seconds_converter(field: str) -> Callable[[float], float]:
-    return functools.partial(as_seconds, field=field)
+def is_seconds(_: object, field: "attrs.Attribute[float]", value: float) -> None:
+    as_seconds(value, field.name)
 
 
 @attrs.frozen(kw_only=True)
@@ -75,7 +74,7 @@ class TimingModel:
 @attrs.frozen(kw_only=True, slots=False)
 class BuiltinTimingModel(TimingModel):
     jitter: float = attrs.field(default=0.0, converter=as_jitter)
-    switch: float = attrs.field(default=0.0, converter=seconds_converter("switch"))
+    switch: float = attrs.field(default=0.0, validator=is_seconds)
 
 
 Timing: TypeAlias = TimingModel | Callable[[int], float]

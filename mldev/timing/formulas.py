@@ -8,22 +8,22 @@ from collections.abc import Callable
 import attrs
 
 from mldev.errors import ValidationError
-from mldev.timing.base import BuiltinTimingModel, ModelTraits, as_number, seconds_converter
+from mldev.timing.base import BuiltinTimingModel, ModelTraits, as_number, is_seconds
 
 
 @attrs.frozen(slots=False)
 class Linear(BuiltinTimingModel):
     """A run takes `fixed + per_batch * nb_batches` seconds."""
 
-    fixed: float = attrs.field(default=0.0, converter=seconds_converter("fixed"))
-    per_batch: float = attrs.field(default=0.0, converter=seconds_converter("per_batch"))
+    fixed: float = attrs.field(default=0.0, validator=is_seconds)
+    per_batch: float = attrs.field(default=0.0, validator=is_seconds)
 
     def seconds(self, nb_batches: int) -> float:
         return self.fixed + self.per_batch * nb_batches
 
 
-def _rate_converter(field: str) -> Callable[[float], float]:
-    return lambda value: as_number(value, field, "a rate of 1 a second or more", 1, math.inf)
+def _is_rate(_: object, field: "attrs.Attribute[float]", value: float) -> None:
+    as_number(value, field.name, "a rate of 1 a second or more", 1, math.inf)
 
 
 @attrs.frozen(slots=False)
@@ -34,13 +34,11 @@ class Roofline(BuiltinTimingModel):
     `activation_bytes_per_second` if it is given: `math.inf` keeps them on the chip.
     """
 
-    macs_per_second: float = attrs.field(converter=_rate_converter("macs_per_second"))
-    bytes_per_second: float = attrs.field(converter=_rate_converter("bytes_per_second"))
-    fixed: float = attrs.field(default=0.0, converter=seconds_converter("fixed"))
+    macs_per_second: float = attrs.field(validator=_is_rate)
+    bytes_per_second: float = attrs.field(validator=_is_rate)
+    fixed: float = attrs.field(default=0.0, validator=is_seconds)
     activation_bytes_per_second: float | None = attrs.field(
-        default=None,
-        kw_only=True,
-        converter=attrs.converters.optional(_rate_converter("activation_bytes_per_second")),
+        default=None, kw_only=True, validator=attrs.validators.optional(_is_rate)
     )
 
     def prepare(self, model: ModelTraits, rng: random.Random) -> Callable[[int], float]:
