@@ -1,0 +1,176 @@
+"""Draws the ops and calls that fault rules hit."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from random import Random
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mldev.arguments import nanoseconds
+from mldev.core.timeline import Timeline
+from mldev.core.work import Run
+from mldev.errors import ModelError, StateError, ValidationError
+from mldev.faults import (
+    Corrupt,
+    Crash,
+    Delay,
+    Fail,
+    FailCall,
+    Fault,
+    FiredFault,
+    Hang,
+    InjectedCrash,
+)
+from mldev.tensor import Array
+
+MAX_FIRED_FAULTS = 100_000
+
+
+class Injection:
+    """A rule that is armed on a device. As a context manager, it is removed on leaving."""
+
+    def __init__(self, rule: Fault, stream: str, armed: list["Injection"]) -> None:
+        self.rule = rule
+        self.fired = 0
+        self._seen = 0
+        self._stream = stream
+        self._random = Random(stream)
+        self._armed = armed
+
+    def remove(self) -> None:
+        if self in self._armed:
+            self._armed.remove(self)
+
+    def __enter__(self) -> "Injection":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _covers(self, name: str | None, model: object) -> bool:
+        return self.rule.model is None or self.rule.model is model or self.rule.model == name
+
+    def _draw(self) -> bool:
+        rule = self.rule
+        self._seen += 1
+        if self._seen <= rule.after or self.fired == rule.times:
+            return False
+        drawn = self._random.random() < rule.probability
+        self.fired += drawn
+        return drawn
+
+
+class Injector:
+    def __init__(self, seed: int, rules: Iterable[Fault] = ()) -> None:
+        self.op_rules: list[Injection] = []
+        self.call_rules: list[Injection] = []
+        self.fired: deque[FiredFault] = deque(maxlen=MAX_FIRED_FAULTS)
+        self._seed = seed
+        for rule in rules:
+            self.add(rule)
+
+    def add(self, rule: Fault) -> Injection:
+        if not isinstance(rule, Fail | Corrupt | Delay | Hang | Crash | FailCall):
+            raise ValidationError(f"faults: expected a rule from mldev.faults, got {rule!r}")
+        armed = self.call_rules if isinstance(rule, FailCall) else self.op_rules
+        # The stream follows from the rule, not its place, so adding a rule moves no other.
+        label = f"{self._seed} {attrs.evolve(rule, model=rule.model_name)!r}"
+        taken = {injection._stream for injection in armed}
+        stream = next(name for twin in count() if (name := f"{label} {twin}") not in taken)
+        armed.append(Injection(rule, stream, armed))
+        return armed[-1]
+
+    def remove(self, rule: Fault) -> None:
+        matches = [each for each in self.op_rules + self.call_rules if each.rule == rule]
+        if not matches:
+            raise ValidationError(f"{rule!r} is not armed on this device")
+        matches[-1].remove()
+
+    def draw(self, run: Run, timeline: Timeline | None) -> None:
+        """Let every rule draw from a starting run, and mark the run with what they do."""
+        crashed = False
+        for injection in self.op_rules:
+            if not injection._covers(run.model.name, run.model.owner):
+                continue
+            rule, earlier = injection.rule, injection.fired
+            drawn = [position for position in range(len(run.ops)) if injection._draw()]
+            if not drawn:
+                continue
+            for position in drawn:
+                user = run.ops[position].user
+                self._record(rule, run.started, run.model.name, run.engine.index, user, timeline)
+            if isinstance(rule, Fail):
+                run.failed = sorted({*run.failed, *drawn})
+            elif isinstance(rule, Corrupt):
+                streams = (Random(f"{injection._stream} {nth}") for nth in count(earlier))
+                run.corrupted = [*run.corrupted, *zip(drawn, streams, strict=False)]
+            elif isinstance(rule, Delay):
+                run.duration += nanoseconds("seconds", rule.seconds)
+            elif isinstance(rule, Hang):
+                run.engine.hung = True
+            else:
+                crashed = True
+        if crashed:
+            raise InjectedCrash(f"an injected Crash rule crashed engine {run.engine.index}")
+
+    def check_call(
+        self, call: str, name: str | None, model: object, now: int, timeline: Timeline | None
+    ) -> None:
+        """Raise if a `FailCall` rule draws this control call."""
+        hits = [
+            rule
+            for injection in self.call_rules
+            if isinstance(rule := injection.rule, FailCall)
+            and rule.call == call
+            and injection._covers(name, model)
+            and injection._draw()
+        ]
+        for rule in hits:
+            self._record(rule, now, name, None, None, timeline)
+        if hits:
+            kind = ModelError if call == "load" else StateError
+            raise kind(f"cannot {call}: an injected FailCall rule drew it", errno=hits[0].errno)
+
+    def _record(
+        self,
+        rule: Fault,
+        now: int,
+        model: str | None,
+        engine: int | None,
+        user: Any,
+        timeline: Timeline | None,
+    ) -> None:
+        kind = type(rule).__name__
+        self.fired.append(
+            FiredFault(time=now / 1e9, kind=kind, rule=rule, model=model, engine=engine, user=user)
+        )
+        if timeline is not None:
+            timeline.record_fault(kind, model, engine, now)
+
+
+def corrupt(
+    outputs: Iterable[tuple[Array, ...]], drawn: Sequence[tuple[int, Random]]
+) -> Iterator[tuple[Array, ...]]:
+    """Pass each op's outputs on, damaging those at the drawn positions."""
+    streams = dict(drawn)  # Once an op: a second flip could undo the first.
+    for position, arrays in enumerate(outputs):
+        if position in streams:
+            arrays = tuple(_damaged(array, streams[position]) for array in arrays)
+        yield arrays
+
+
+def _damaged(array: Array, random: Random) -> Array:
+    flat = array.flatten()
+    if flat.size:
+        index = random.randrange(flat.size)
+        if flat.dtype.hasobject:
+            item = flat[index]
+            flat[index] = item + "\ufffd" if isinstance(item, str) else "\ufffd"
+        else:
+            # A high bit of the top byte, so that no tolerance hides it and no zero stays equal.
+            bit = 1 if flat.dtype.kind == "b" else 0x40
+            flat.view(np.uint8)[(index + 1) * flat.itemsize - 1] ^= bit
+    return flat.reshape(array.shape)
