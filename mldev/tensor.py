@@ -58,7 +58,7 @@ def _as_scales(scale: float | Iterable[float] | None) -> tuple[float, ...]:
     return tuple(scales.tolist())
 
 
-@attrs.frozen(init=False, cache_hash=True)
+@attrs.frozen(init=False)
 class TensorInfo:
     """A tensor's shape, type and quantization: `real = scale * (stored - zero_point)`.
 
