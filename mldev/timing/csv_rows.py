@@ -3,11 +3,14 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Iterator
 
 from mldev.errors import ValidationError
 
 _SAMPLE_LINES = 50
+# "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
+_COMMENT = re.compile(r"#(?!$|N/A$|[A-Z/0]+[!?]$)")
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
@@ -34,7 +37,7 @@ def split_rows(text: str, source: str | os.PathLike[str]) -> Iterator[tuple[int,
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and cells != ["#"] and not _COMMENT.match(cells[0]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ValidationError(f"{source}, line {reader.line_num}: {error}") from error

@@ -1,20 +1,46 @@
-"""The timing model that interpolates measured times."""
+"""The timing model that interpolates measured times, and its stored form."""
 
 import bisect
 import functools
+import itertools
+import json
+import math
 import numbers
+import os
 import random
 import reprlib
 import statistics
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 
 from mldev.errors import ValidationError
+from mldev.files import atomic_write
 from mldev.timing.base import BuiltinTimingModel, ModelTraits, as_seconds
+from mldev.timing.csv_rows import read_text, split_rows
+from mldev.timing.table_csv import read_samples
 
+FORMAT = "mldev-timing-table"
+VERSION = 1
+MAX_FILE_BYTES = 8 << 20
 MAX_BATCHES = 2**31
+MAX_SPREAD = 200
+
+
+def _as_batches(batches: Any, field: str) -> int:
+    whole = isinstance(batches, numbers.Integral) and not isinstance(batches, bool)
+    if not whole or not 1 <= batches <= MAX_BATCHES:
+        raise ValidationError(
+            f"{field}: expected a batch count from 1 to {MAX_BATCHES}, got {reprlib.repr(batches)}"
+        )
+    return int(batches)
+
+
+def _as_samples(samples: Any, field: str) -> tuple[float, ...]:
+    if not isinstance(samples, Iterable):
+        raise ValidationError(f"{field}: expected a list of seconds, got {reprlib.repr(samples)}")
+    return tuple(as_seconds(sample, field) for sample in samples)
 
 
 def _by_batches(rows: Mapping[int, Any], field: str) -> list[tuple[int, Any]]:
@@ -23,14 +49,7 @@ def _by_batches(rows: Mapping[int, Any], field: str) -> list[tuple[int, Any]]:
             f"{field}: expected a mapping from batch counts, got {reprlib.repr(rows)}; "
             "Table.load(path) reads a file"
         )
-    for batches in rows:
-        whole = isinstance(batches, numbers.Integral) and not isinstance(batches, bool)
-        if not whole or not 1 <= batches <= MAX_BATCHES:
-            raise ValidationError(
-                f"{field}: expected batch counts from 1 to {MAX_BATCHES}, "
-                f"got {reprlib.repr(batches)}"
-            )
-    return [(int(batches), rows[batches]) for batches in sorted(rows)]
+    return sorted({_as_batches(batches, field): row for batches, row in rows.items()}.items())
 
 
 def _as_times(times: Mapping[int, float]) -> dict[int, float]:
@@ -41,13 +60,15 @@ def _as_times(times: Mapping[int, float]) -> dict[int, float]:
 
 
 def _as_spread(spread: Mapping[int, Iterable[float]]) -> dict[int, tuple[float, ...]]:
-    checked = {}
-    for batches, samples in _by_batches(spread, "spread"):
-        field = f"spread[{batches}]"
-        if not isinstance(samples, Iterable):
-            raise ValidationError(f"{field}: expected a list of seconds, got {samples!r}")
-        checked[batches] = tuple(as_seconds(sample, field) for sample in samples)
-    return {batches: samples for batches, samples in checked.items() if any(samples)}
+    rows = ((n, _as_samples(runs, f"spread[{n}]")) for n, runs in _by_batches(spread, "spread"))
+    return {batches: samples for batches, samples in rows if any(samples)}
+
+
+def _condense(ordered: list[float]) -> list[float]:
+    """The means of equal slices, which keep the weight of the slow tail as percentiles do not."""
+    count = min(len(ordered), MAX_SPREAD)
+    edges = [len(ordered) * index // count for index in range(count + 1)]
+    return [statistics.fmean(ordered[start:end]) for start, end in itertools.pairwise(edges)]
 
 
 @attrs.frozen(slots=False)
@@ -55,13 +76,106 @@ class Table(BuiltinTimingModel):
     """Mean seconds by batch count, with straight lines between the counts given.
 
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
-    nearest count, scaled to its own mean.
+    nearest count, scaled to its own mean. `about` says what was measured, and where.
     """
 
     times: dict[int, float] = attrs.field(converter=_as_times, hash=False)
     spread: dict[int, tuple[float, ...]] = attrs.field(
         factory=dict, converter=_as_spread, kw_only=True, hash=False, repr=False
     )
+    about: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
+
+    @classmethod
+    def from_samples(cls, samples: Mapping[int, Sequence[float]], **options: Any) -> Self:
+        """Make a table, with its spread, from the seconds of many runs at each batch count."""
+        times, spread = {}, {}
+        for batches, runs in _by_batches(samples, "samples"):
+            ordered = sorted(_as_samples(runs, f"samples[{batches}]"))
+            if not ordered:
+                raise ValidationError(f"samples[{batches}]: expected seconds, got none")
+            times[batches] = statistics.fmean(ordered)
+            if len(ordered) > 1:
+                spread[batches] = _condense(ordered)
+        return cls(times, spread=spread, **options)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        unit: str | None = None,
+        column: str | None = None,
+        spread: bool = True,
+        jitter: float | str = 0.0,
+        switch: float = 0.0,
+    ) -> Self:
+        """Read a table that `save` or `mldev profile` wrote, or a CSV of batch sizes and times.
+
+        For a CSV, `unit` ("s", "ms", "us" or "ns") serves if the file names none, and `column`
+        chooses among several columns of times. With `spread=False` every run takes its mean.
+        """
+        text = read_text(path, MAX_FILE_BYTES)
+        is_json = text.lstrip().startswith("{") or os.fspath(path).lower().endswith(".json")
+        rows = [] if is_json else list(split_rows(text, path))
+        try:
+            if not is_json:
+                table = cls.from_samples(read_samples(rows, unit, column))
+            elif unit is None and column is None:
+                table = cls._from_json(text)
+            else:
+                raise ValidationError("unit and column are for CSV files; a JSON table has seconds")
+        except ValidationError as error:
+            raise ValidationError(f"{path}: {error}") from error
+        return attrs.evolve(
+            table, spread=table.spread if spread else {}, jitter=jitter, switch=switch
+        )
+
+    @classmethod
+    def _from_json(cls, text: str) -> Self:
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValidationError(f"not valid JSON: {error}") from error
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValidationError(f'format: expected "{FORMAT}", as `mldev profile` writes')
+        version, about, rows = (document.get(key) for key in ("version", "about", "rows"))
+        if version != VERSION:
+            raise ValidationError(f"version: expected {VERSION}, got {reprlib.repr(version)}")
+        if not isinstance(rows, list):
+            raise ValidationError(f"rows: expected a list, got {reprlib.repr(rows)}")
+        times, spread = {}, {}
+        for index, row in enumerate(rows):
+            if not isinstance(row, dict) or row.keys() - {"spread"} != {"batches", "seconds"}:
+                raise ValidationError(
+                    f"rows[{index}]: expected batches, seconds and perhaps spread, "
+                    f"got {reprlib.repr(row)}"
+                )
+            batches = _as_batches(row["batches"], f"rows[{index}].batches")
+            if batches in times:
+                raise ValidationError(f"rows[{index}].batches: an earlier row has {batches} too")
+            times[batches] = as_seconds(row["seconds"], f"rows[{index}].seconds")
+            spread[batches] = _as_samples(row.get("spread", ()), f"rows[{index}].spread")
+        return cls(times, spread=spread, about=about if isinstance(about, dict) else {})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The stored form: the measurements, without `jitter` and `switch`."""
+        rows = [
+            {"batches": batches, "seconds": seconds, "spread": list(self.spread.get(batches, ()))}
+            for batches, seconds in self.times.items()
+        ]
+        return {"format": FORMAT, "version": VERSION, "about": dict(self.about), "rows": rows}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table as JSON."""
+        data = json.dumps(self.to_dict(), indent=1).encode() + b"\n"
+        if len(data) > MAX_FILE_BYTES:
+            raise ValidationError(f"{path}: the table is above {MAX_FILE_BYTES >> 20} MiB")
+        with atomic_write(path) as stream:
+            stream.write(data)
+
+    def __attrs_post_init__(self) -> None:
+        if unmatched := self.spread.keys() - self.times.keys():
+            raise ValidationError(f"spread: times has no row for {min(unmatched)} batches")
 
     @functools.cached_property
     def _counts(self) -> list[int]:
@@ -87,8 +201,8 @@ class Table(BuiltinTimingModel):
 
     def _choices(self, nb_batches: int) -> list[float]:
         samples = self.spread[min(self.spread, key=lambda count: abs(count - nb_batches))]
-        mean, total = self.seconds(nb_batches), statistics.fmean(samples)
-        return [mean * sample / total for sample in samples]
+        mean, total = self.seconds(nb_batches), math.fsum(samples)
+        return [mean * len(samples) * (sample / total) for sample in samples]
 
     def _require(self, low: int, high: int, user: str) -> None:
         first, last = self._counts[0], self._counts[-1]

@@ -1,0 +1,56 @@
+"""Fuzz the timing table reader: `python tests/fuzz/tables.py -max_total_time=300` (needs atheris)."""
+
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+SAMPLES = [
+    b'{"format": "mldev-timing-table", "version": 1, "about": {"model": "m"}, "rows": [\n'
+    b'{"batches": 1, "seconds": 0.002, "spread": [0.001, 0.003]}, {"batches": 8, "seconds": 1e-2}]}',
+    b"ResNet-50\n\nbatch size,mean (ms),p99 (ms),card\n1,7.34,7.54,T4\n8,23.41,24.11,T4\n",
+    b'\xef\xbb\xbfrun;Batch;time\r\n;;us\r\n1;1;"1.200,5"\r\n2;1;980,25\r\n3;1 024;2,5 ms\r\n',
+    b"1\t250us\n4\t0.4 ms\n",
+]
+
+
+def read_or_refuse(path):
+    """Return whether the file loads. A table that loads must time every run that it covers."""
+    from mldev.errors import ValidationError
+    from mldev.timing import Table, bind
+
+    try:
+        table = Table.load(path)
+    except ValidationError:
+        return False
+    low, high = min(table.times), max(table.times)
+    duration = bind(
+        table, name="m", min_batches=low, max_batches=high, batch_step=1, costs=None, seed=0
+    )
+    for nb_batches in low, (low + high) // 2, high:
+        assert 0 <= duration(nb_batches, False) < math.inf
+    return True
+
+
+def main():
+    import atheris
+
+    with atheris.instrument_imports(include=["mldev.timing"]):
+        import mldev.timing  # noqa: F401
+
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, path = Path(folder, "corpus"), Path(folder, "table")
+        corpus.mkdir()
+        for index, sample in enumerate(SAMPLES):
+            (corpus / str(index)).write_bytes(sample)
+
+        def try_one(data):
+            path.write_bytes(data)
+            read_or_refuse(path)
+
+        atheris.Setup([*sys.argv, "-timeout=2", str(corpus)], try_one)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+import json
+import random
+
+import pytest
+from fuzz.tables import SAMPLES, read_or_refuse
+
+from mldev.errors import ValidationError
+from mldev.timing import Table
+from mldev.timing.table import MAX_FILE_BYTES
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **options):
+        path = tmp_path / "table"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Table.load(path, **options)
+
+    return load
+
+
+def test_a_saved_table_loads_as_it_was(tmp_path):
+    table = Table.from_samples({1: [1e-3, 3e-3], 8: [0.01]}, about={"model": "naïve"})
+    table.save(tmp_path / "t.json")
+    assert json.loads((tmp_path / "t.json").read_text())["version"] == 1
+    loaded = Table.load(tmp_path / "t.json")
+    assert loaded == Table({1: 2e-3, 8: 0.01}, spread={1: [1e-3, 3e-3]})
+    assert loaded.about == {"model": "naïve"}
+    steady = Table.load(tmp_path / "t.json", spread=False, switch=1.0)
+    assert steady == Table({1: 2e-3, 8: 0.01}, switch=1.0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "batch,ms\n1,2.5\n8,1250\n",
+        "\ufeffBatch Size,Latency (ms)\r\n8,1250\r\n\r\n1,2.5\r\n,\r\n",
+        "batch_size,seconds\r1,0.0025\r8,1.25",
+        "Our card, May\n\nnb_batches;time [µs]\n1;2 500\n8;1.250.000,0\nMeasured warm\n",
+        "sep=;\nbatches;Zeit in ms\n1;2,5\n8;1250\n",
+        "batchSize\ttimeMs\n1.0\t2.5\n8.0\t1.25E+03\n",
+        '# a comment\n"BS", "ms/batch"\n"1", "2.5"\n"8", "1,250"\n',
+        "batch,time\n,ms\n1,2.5\nbatch,time\n8,1250\n",
+        "batch,time\n1,2.5 ms\n8,1.25s\n",
+        "#,batch,ms\n1,1,2.5\n2,8,1250\n",
+        "1,2500us\n8,1.25 s\n",
+        ",batch,images/s,mean ms,p99 ms,ms/image\n0,1,400,2.5,3,2.5\n1,8,6.4,1250,1300,156\n",
+        "run,card,batch,ms\n1,T4,1,2\n2,T4,1,3\n1,T4,8,1250\n",
+    ],
+)
+def test_csv_as_people_save_it(load, text):
+    assert load(text).times == pytest.approx({1: 0.0025, 8: 1.25})
+
+
+def test_options_settle_what_a_csv_leaves_open(load):
+    assert load("1,2\n8,3\n", unit="ms").times == {1: 0.002, 8: 0.003}
+    assert load("batch,p50 (s),p99 (s)\n1,2,3\n", column="p99").times == {1: 3}
+    assert load("batch,T4,A100\n1,2,3\n", column="a100", unit="s").times == {1: 3}
+
+
+def test_repeated_rows_give_the_spread(load):
+    assert load("batch,s\n1,3\n1,1\n").spread == {1: (1, 3)}
+
+
+def stored(rows, **changes):
+    return json.dumps({"format": "mldev-timing-table", "version": 1, "rows": rows} | changes)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "expected a header"),
+        ("batch,ms\n", {}, "line 1: expected rows"),
+        ("batch,time\n1,2\n", {}, "line 2: the time 2 has no unit"),
+        ("batch,ms\n1,2\n", {"unit": "s"}, "contradicts"),
+        ("batch,ms\n1,2\n", {"unit": "days"}, "unit: expected one of"),
+        ("batch,ms\n1,2\n", {"column": "p99"}, "expected 'p99'"),
+        ("batch,p50 ms,p99 ms\n1,2,3\n", {}, "p50 ms.*p99 ms.*column="),
+        ("batch,frames/s\n1,200\n", {}, "time of a whole batch"),
+        ("batch,ms per image\n1,2\n", {}, "time of a whole batch"),
+        ("batch;ms\n1;1,250\n", {}, "line 2: the comma in '1,250' may mark"),
+        ("batch;ms\n1;1,5\n2;2.5\n", {}, "line 2: a decimal comma here, but a point in line 3"),
+        ("batch,ms\n1,2,5\n", {}, "line 2: expected 2 cells"),
+        ("batch,ms\n1,2\n2,OOM\n", {}, "line 3: expected a time"),
+        ("batch,ms\n1,2\n2,\n", {}, "line 3: expected a time"),
+        ("batch,ms\n1,-2\n", {}, "line 2: expected seconds"),
+        ("batch,ms\n1,1e999\n", {}, "line 2: expected seconds"),
+        ("batch,ms\n1.5,2\n", {}, "line 2: expected a whole batch size"),
+        ("batch,ms\n#REF!,2\n", {}, "line 2: expected a whole batch size"),
+        ("batch,ms\n0,2\n", {}, "line 2: expected a whole batch size"),
+        ("batch,1,2,4\nms,3,4,5\n", {}, "transpose"),
+        ("size,ms\n1,2\n", {}, "line 2: expected a header"),
+        ("model,batch,ms\na,1,2\nb,1,9\n", {}, "line 3: line 2 has batch size 1 too.*'model'"),
+        ("batch,ms\n1,2\n".encode("utf-16"), {}, "UTF-8"),
+        pytest.param(b"1,2\n" * (MAX_FILE_BYTES // 4 + 1), {}, "limit of 8 MiB", id="huge"),
+        pytest.param('{"a":' * 100_000, {}, "not valid JSON", id="deep"),
+        ('{"1": 0.5}', {}, "format: expected"),
+        (stored([], version=2), {}, "version: expected 1, got 2"),
+        (stored([]), {}, "at least one"),
+        (stored([]), {"unit": "ms"}, "for CSV files"),
+        (stored([{"batches": 1, "ms": 1}]), {}, r"rows\[0\]: expected batches, seconds"),
+        (stored([{"batches": 1, "seconds": float("nan")}]), {}, r"rows\[0\].seconds"),
+        (stored([{"batches": 1, "seconds": 1}] * 2), {}, r"rows\[1\].batches: an earlier"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(load, content, options, message):
+    with pytest.raises(ValidationError, match=f"table: .*{message}"):
+        load(content, **options)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=range(len(SAMPLES)))
+def test_a_damaged_table_loads_or_is_refused(tmp_path, sample):
+    rng, path, outcomes = random.Random(0), tmp_path / "table", set()
+    path.write_bytes(sample)
+    assert read_or_refuse(path)
+    for _ in range(400):
+        data = bytearray(sample)
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(data))
+            patch = rng.choices(sample + b'\0\xff-e9"[]', k=rng.randrange(3))
+            data[start : start + rng.randrange(3)] = patch
+        path.write_bytes(data)
+        outcomes.add(read_or_refuse(path))
+    assert outcomes == {True, False}
