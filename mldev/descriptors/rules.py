@@ -48,7 +48,8 @@ class BuiltinQueueDescriptor(QueueDescriptor):
         input_infos = [TensorInfo(array.shape, array.dtype) for array in arrays]
         info = WorkloadInfo(input_infos, self.infer_outputs(input_infos), arrays)
         self.validate(info)
-        results = self.prepare(info)(*(array[np.newaxis] for array in arrays))
+        with np.errstate(all="ignore"):
+            results = self.prepare(info)(*(array[np.newaxis] for array in arrays))
         return [np.array(result[0, ...]) for result in results]
 
     def macs(self, info: WorkloadInfo) -> int:

@@ -1,0 +1,130 @@
+"""Runs a function of whole batches, and checks what it returns."""
+
+import asyncio
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mldev.descriptors.memcopy import matches_after_axis_0
+from mldev.errors import ErrorCode, OpError
+from mldev.tensor import Array, TensorInfo
+
+Run = Callable[[Sequence[Array], int], Any]
+"""Takes the joined inputs and their number of `batch_step` groups, and gives the outputs."""
+
+_Collect = Callable[[Any, int], Sequence[Array]]
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """True for an `async def`, a partial of one, or an object whose `__call__` is one."""
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def function_run(
+    function: Callable[..., Any], outputs: Sequence[TensorInfo], concurrent: bool
+) -> Run:
+    """Outputs are copied, because the function may keep or reuse what it returned.
+
+    The device already keeps one model's calls apart. The locks do it for a graph that is loaded
+    twice, and for a call that a stop or a reset has abandoned.
+    """
+    collect = _collector(outputs)
+    thread_lock = threading.Lock()
+    loop_locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
+
+    def run(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+        return collect(function(*inputs), groups)
+
+    def run_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+        with thread_lock:
+            return collect(function(*inputs), groups)
+
+    async def run_async(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+        return collect(await function(*inputs), groups)
+
+    async def run_async_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+        async with loop_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            return await run_async(inputs, groups)
+
+    if is_async(function):
+        return run_async if concurrent else run_async_alone
+    return run if concurrent else run_alone
+
+
+def _collector(outputs: Sequence[TensorInfo]) -> _Collect:
+    first = outputs[0]
+    rows, rest, dtype = first.shape[0], first.shape[1:], first.dtype
+
+    def collect(result: Any, groups: int) -> Sequence[Array]:
+        values = _split(result, outputs)
+        return [_checked(*pair, groups).copy() for pair in zip(values, outputs, strict=True)]
+
+    def collect_single(result: Any, groups: int) -> Sequence[Array]:
+        if (
+            type(result) is np.ndarray
+            and result.shape == (rows * groups, *rest)
+            and result.dtype == dtype
+        ):
+            return (result.copy(),)
+        return collect(result, groups)
+
+    return collect_single if len(outputs) == 1 else collect
+
+
+def _split(result: Any, outputs: Sequence[TensorInfo]) -> Sequence[Any]:
+    """One value for each output."""
+    if len(outputs) == 1 and not _wraps_single(result, outputs[0]):
+        values: Sequence[Any] = [result]
+    else:
+        values = result if isinstance(result, tuple | list) else [result]
+    if inspect.iscoroutine(result):
+        result.close()
+        _refuse("expected arrays, got a coroutine: pass the `async def` function itself")
+    if len(values) != len(outputs):
+        _refuse(f"expected {len(outputs)} output(s), got {len(values)}")
+    return values
+
+
+def _wraps_single(result: Any, output: TensorInfo) -> bool:
+    """Whether `result` holds the outputs. A list may instead be the rows of the only output."""
+    return isinstance(result, tuple) or (
+        isinstance(result, list)
+        and len(result) == 1
+        and not output.dtype.hasobject
+        and getattr(result[0], "ndim", None) == output.rank
+    )
+
+
+def _checked(value: Any, output: TensorInfo, groups: int) -> Array:
+    shape = (output.shape[0] * groups, *output.shape[1:])
+    try:
+        array = object_array(value, output.rank) if output.dtype.hasobject else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        _refuse(f"output {output.name!r}: expected {output.dtype} {shape}, but {error}")
+    if (
+        array.dtype != output.dtype
+        or array.shape[:1] != shape[:1]
+        or not matches_after_axis_0(array.shape, shape)
+    ):
+        came = "None" if value is None else f"{array.dtype} {array.shape}"
+        _refuse(f"output {output.name!r}: expected {output.dtype} {shape}, got {came}")
+    return array
+
+
+def object_array(value: Any, rank: int) -> Array:
+    """Lists nested `rank` deep, as an array. Items that are lists themselves stay whole."""
+    if isinstance(value, np.ndarray):
+        return value.astype(object) if value.dtype.kind in "SUT" else value
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"got {type(value).__name__} in place of a list")
+    if rank == 1:
+        return np.fromiter(value, object, len(value))
+    return np.stack([object_array(row, rank - 1) for row in value])
+
+
+def _refuse(message: str) -> NoReturn:
+    raise OpError(ErrorCode.INVALID_OUTPUT, message) from None

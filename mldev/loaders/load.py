@@ -1,0 +1,92 @@
+"""Chooses the backend for a source, and turns every failure into a `ModelError`."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from mldev.errors import MLDevError, ModelError
+from mldev.graph import Graph
+from mldev.loaders.source import FileSource, Format, Source, read_source
+
+ModelSource: TypeAlias = FileSource | Graph
+
+
+@attrs.frozen
+class _Backend:
+    module: str
+    """Imported on first use. It has `load(source, options) -> Graph`."""
+    formats: tuple[Format, ...]
+    extra: str | None = None
+
+
+# The first backend that reads a format is its default.
+_BACKENDS = {
+    "native": _Backend("mldev.loaders.tflite.native", ("tflite", "circle")),
+    "litert": _Backend("mldev.loaders.litert", ("tflite",), extra="litert"),
+    "onnxruntime": _Backend("mldev.loaders.onnx", ("onnx",), extra="onnx"),
+}
+
+
+def load_graph(
+    source: ModelSource,
+    backend: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+) -> Graph:
+    """Load the path or the bytes of a model. A `Graph` passes through.
+
+    It blocks, and raises `ModelError` with the cause.
+    """
+    if isinstance(source, Graph):
+        if backend not in (None, source.backend) or backend_options:
+            raise ModelError(
+                f"{source.name!r} is already a {source.backend} graph, "
+                "so backend and backend_options do not apply to it"
+            )
+        return source
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise ModelError(
+            f"expected a path, bytes or a Graph, got {type(source).__name__}"
+            + ("; wrap a function with Graph.from_function" if callable(source) else "")
+        )
+    label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model's bytes"
+    with _as_model_error(label):
+        file = read_source(source)
+        graph: Graph = _backend_module(backend, file).load(file, backend_options)
+    return graph
+
+
+def _backend_module(name: str | None, source: Source) -> Any:
+    readers = [key for key, backend in _BACKENDS.items() if source.format in backend.formats]
+    name = readers[0] if name is None else name
+    if name not in tuple(_BACKENDS):
+        raise ModelError(f"backend: expected {' or '.join(map(repr, _BACKENDS))}, got {name!r}")
+    if name not in readers:
+        raise ModelError(
+            f'the {name} backend cannot read .{source.format} files; use backend="{readers[0]}"'
+        )
+    backend = _BACKENDS[name]
+    try:
+        return importlib.import_module(backend.module)
+    except ImportError as error:
+        if backend.extra is None:
+            raise
+        raise ModelError(
+            f"the {name} backend is not installed ({error}); "
+            f'run `pip install ".[{backend.extra}]"` in a clone of mldev'
+        ) from error
+
+
+@contextlib.contextmanager
+def _as_model_error(label: str) -> Iterator[None]:
+    try:
+        yield
+    except MLDevError as error:
+        raise ModelError(f"cannot load {label}: {error}", errno=error.errno) from error
+    except Exception as error:
+        # Nothing verifies a FlatBuffer, so damage can surface as almost any exception.
+        cause = f"{type(error).__name__}: {error}"
+        raise ModelError(f"cannot load {label}: it is truncated or damaged ({cause})") from error

@@ -1,0 +1,89 @@
+"""What the backends that call another runtime have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mldev.errors import ErrorCode, OpError, ValidationError
+from mldev.graph import Graph
+from mldev.graph.boundary import boundary_infos
+from mldev.loaders.source import Source
+from mldev.tensor import Array, TensorInfo
+
+Call = Callable[..., Sequence[Any]]
+"""Takes one array for each input, and returns one for each output."""
+
+
+def runtime_graph(
+    call: Call,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
+    *,
+    source: Source,
+    version: str,
+    backend: str,
+    independent_rows: bool,
+    reload: Callable[[Source], Graph],
+) -> Graph:
+    """A graph of one PreCompiled workload. Being opaque, its parameters are the whole file."""
+    graph = Graph.from_function(
+        lambda *arrays: tuple(call(*arrays)),
+        inputs,
+        outputs,
+        concurrent=True,
+        name=source.name,
+        version=version,
+    )
+
+    def rebuild(weights: Sequence[Array]) -> Graph:
+        new = reload(Source(weights[0].tobytes()))
+        if (new.input_infos, new.output_infos) != (graph.input_infos, graph.output_infos):
+            raise ValidationError("params: the new model has other inputs or outputs")
+        return attrs.evolve(new, name=graph.name, version=version)
+
+    return attrs.evolve(
+        graph,
+        backend=backend,
+        independent_rows=independent_rows,
+        weights=(np.frombuffer(source.data, np.uint8),),
+        rebuild=rebuild,
+    )
+
+
+def group_by_group(call: Call, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Call:
+    """Extend a call that takes only the declared shapes to any number of them."""
+    shown_inputs, shown_outputs = boundary_infos(inputs, "input"), boundary_infos(outputs, "output")
+    rows = shown_inputs[0].shape[0]
+
+    def call_each(*arrays: Array) -> list[Array]:
+        groups = len(arrays[0]) // rows
+        split = [
+            array.reshape(groups, len(array) // groups, *array.shape[1:]) if info.rank else array
+            for array, info in zip(arrays, inputs, strict=True)
+        ]
+        results = [call(*[array[group, ...] for array in split]) for group in range(groups)]
+        return list(map(_joined, zip(*results, strict=True), shown_outputs))
+
+    return call_each
+
+
+def _joined(parts: Sequence[Any], output: TensorInfo) -> Array:
+    arrays = [np.array(part, ndmin=1, copy=None) for part in parts]
+    for array in arrays:
+        # Checked one by one, as two wrong counts could add up to the right one.
+        if len(array) != output.shape[0]:
+            raise OpError(
+                ErrorCode.INVALID_OUTPUT,
+                f"output {output.name!r}: expected shape {output.shape}, got {array.shape}",
+            )
+    return np.concatenate(arrays)
+
+
+def blank_inputs(inputs: Sequence[TensorInfo]) -> list[Array]:
+    """Data for a trial run, which shows output shapes that the file leaves open."""
+    return [
+        np.full([size or 1 for size in info.shape], "" if info.dtype.hasobject else 0, info.dtype)
+        for info in inputs
+    ]
