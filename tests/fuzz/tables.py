@@ -1,4 +1,4 @@
-"""Fuzz the timing table reader: `python tests/fuzz/tables.py -max_total_time=300` (needs atheris)."""
+"""Fuzz the table reader with atheris: `python tests/fuzz/tables.py -max_total_time=300`."""
 
 import math
 import sys
@@ -7,7 +7,8 @@ from pathlib import Path
 
 SAMPLES = [
     b'{"format": "mldev-timing-table", "version": 1, "about": {"model": "m"}, "rows": [\n'
-    b'{"batches": 1, "seconds": 0.002, "spread": [0.001, 0.003]}, {"batches": 8, "seconds": 1e-2}]}',
+    b'{"batches": 1, "seconds": 0.002, "spread": [0.001, 0.003]},'
+    b'{"batches": 8, "seconds": 1e-2}]}',
     b"ResNet-50\n\nbatch size,mean (ms),p99 (ms),card\n1,7.34,7.54,T4\n8,23.41,24.11,T4\n",
     b'\xef\xbb\xbfrun;Batch;time\r\n;;us\r\n1;1;"1.200,5"\r\n2;1;980,25\r\n3;1 024;2,5 ms\r\n',
     b"1\t250us\n4\t0.4 ms\n",

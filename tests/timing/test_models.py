@@ -13,7 +13,14 @@ from mldev.timing import Linear, Roofline, Table, TimingModel, bind, check
 
 
 def bound(timing, **changes):
-    model = dict(name="m", min_batches=1, max_batches=8, batch_step=1, costs=None, seed=0)
+    model = {
+        "name": "m",
+        "min_batches": 1,
+        "max_batches": 8,
+        "batch_step": 1,
+        "costs": None,
+        "seed": 0,
+    }
     return bind(timing, **model | changes)
 
 
@@ -96,7 +103,7 @@ def test_roofline_reproduces_the_tpu_v1(weights, batch, intensity, tops):
 
 def test_roofline_limits_each_workload_apart():
     costs = [Cost(macs=100, weight_bytes=1), Cost(macs=1, weight_bytes=50, activation_bytes=10)]
-    model = dict(costs=costs, min_batches=2, batch_step=2)
+    model = {"costs": costs, "min_batches": 2, "batch_step": 2}
     assert bound(Roofline(10, 10, 0.5), **model)(6, False) == (0.5 + 30 + 8) * 1e9
     on_chip = Roofline(10, 10, activation_bytes_per_second=math.inf)
     assert bound(on_chip, **model)(6, False) == (30 + 5) * 1e9
