@@ -59,11 +59,17 @@ def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     return rounding_shift(high_multiply(raised, multiplier), np.maximum(np.negative(exponent), 0))
 
 
+def narrow_multiplier(multiplier: ArrayLike) -> Array:
+    """A 31-bit multiplier rounded to 15 bits."""
+    narrowed: Array = np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
+    return narrowed
+
+
 def rescale_wide(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     """MultiplyByQuantizedMultiplier for int64 accumulators: a 16-bit multiplier, one rounding."""
-    reduced = np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
     bits = 15 - np.asarray(exponent, np.int64)
-    scaled: Array = (np.asarray(x, np.int64) * reduced + (1 << (bits - 1))) >> bits
+    product = np.asarray(x, np.int64) * narrow_multiplier(multiplier)
+    scaled: Array = (product + (1 << (bits - 1))) >> bits
     return scaled
 
 

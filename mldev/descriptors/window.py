@@ -1,0 +1,68 @@
+"""The rules for windows that slide over (batch, height, width, channels) images."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import numpy as np
+
+from mldev.descriptors.weighted import LayerQueueDescriptor
+from mldev.kernels.window import Padding, Slide
+from mldev.tensor import TensorInfo
+
+Pair: TypeAlias = tuple[int, int]
+"""Down, then across."""
+
+MAX_PADDED_ELEMENTS = 1 << 31
+
+
+def as_pair(value: Any) -> Any:
+    """One number serves both axes. Anything malformed is left for `validate` to name."""
+    if isinstance(value, int | np.integer):
+        return (value, value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _is_whole(value: object, shape: tuple[int, ...], least: int) -> bool:
+    items = np.array(value, object)
+    return items.shape == shape and all(
+        isinstance(item, int | np.integer) and item >= least for item in items.flat
+    )
+
+
+@attrs.frozen(kw_only=True, eq=False, slots=False)
+class WindowQueueDescriptor(LayerQueueDescriptor):
+    """`padding` is "same", "valid" or `((top, bottom), (left, right))`."""
+
+    stride: Pair = attrs.field(default=(1, 1), converter=as_pair)
+    padding: Literal["same", "valid"] | tuple[Pair, Pair] = "valid"
+
+    def validate_pair(self, name: str, pair: object) -> None:
+        if not _is_whole(pair, (2,), 1):
+            self.refuse(f"{name}: expected two whole numbers above 0, got {pair!r}")
+
+    def paddings(self) -> tuple[Padding, Padding]:
+        if not isinstance(self.padding, str) and _is_whole(self.padding, (2, 2), 0):
+            (top, bottom), (left, right) = self.padding
+            return (top, bottom), (left, right)
+        if not isinstance(self.padding, str) or self.padding not in ("same", "valid"):
+            self.refuse(
+                "padding: expected 'same', 'valid' or ((top, bottom), (left, right)), "
+                f"got {self.padding!r}"
+            )
+        return self.padding, self.padding
+
+    def slides(
+        self, image: TensorInfo, window: Sequence[int], dilation: Pair = (1, 1)
+    ) -> tuple[Slide, Slide]:
+        """The windows down and across `image`. Refuses parameters that give none."""
+        self.validate_num_dimensions(image, 4, "input")
+        for name, pair in ("stride", self.stride), ("window", window), ("dilation", dilation):
+            self.validate_pair(name, pair)
+        sizes = image.shape[1:3]
+        down, across = map(Slide.over, sizes, window, self.stride, dilation, self.paddings())
+        if down.windows < 1 or across.windows < 1:
+            self.refuse(f"a {tuple(window)} window does not fit an input of shape {image.shape}")
+        if down.padded_size * across.padded_size * image.shape[3] > MAX_PADDED_ELEMENTS:
+            self.refuse(f"the padded input would pass the limit of {MAX_PADDED_ELEMENTS} elements")
+        return down, across
