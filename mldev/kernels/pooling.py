@@ -93,7 +93,7 @@ def _reducer(
         result.fill(initial)
         for outputs, cells in taps:
             part = result[outputs]
-            ufunc(part, x[cells], part)
+            ufunc(part, x[cells], out=part)
         return result
 
     return by_tap

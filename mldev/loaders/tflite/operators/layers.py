@@ -66,16 +66,19 @@ def _convolution(kind: type[Convolution2dQueueDescriptor], operator: Operator) -
 
 
 def _transpose_convolution(operator: Operator) -> _Translation:
-    shape, declared = operator.constant(0), operator.outputs[0].shape
-    if shape is not None and tuple(shape.ravel()) != declared:
-        operator.unsupported(f"output shape {shape.tolist()} is not the declared {list(declared)}")
+    constant, data, weights = operator.constant(0), _input(operator, 2), _input(operator, 1)
+    shape = operator.outputs[0].shape if constant is None else tuple(constant.ravel().tolist())
+    if data and weights and shape[:1] + shape[3:] != data.shape[:1] + weights.shape[:1]:
+        operator.unsupported(
+            f"output shape {shape} does not fit input {data.shape} and weights {weights.shape}"
+        )
     descriptor = TransposeConvolution2dQueueDescriptor(
         **_window(operator),
-        output_size=declared[1:3],
-        shape_input=shape is None,
+        output_size=shape[1:3],
+        shape_input=constant is None,
         rounding=_fixed_point_rounding(operator, 2, 3),
     )
-    return descriptor, _with_bias(operator, 2, 3) + [0] * (shape is None)
+    return descriptor, _with_bias(operator, 2, 3) + [0] * (constant is None)
 
 
 def _fully_connected(operator: Operator) -> _Translation:

@@ -1,0 +1,148 @@
+"""Each layer against LiteRT's reference kernels, over random shapes, options and scales."""
+
+import numpy as np
+import pytest
+
+from support import layers, tflite
+from support.layers import FORMATS, check, pick, sizes
+from support.tflite import Op, Tensor, constant
+
+MODELS = 25
+TYPES = ["float32", "int8", "uint8", "int16"]
+# Depthwise options cannot ask for int32 sums, and LiteRT wants a scale for each hybrid channel.
+DEPTHWISE_FORMATS = [name for name in FORMATS if name not in ("int16 with int32 sums", "hybrid")]
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(list(request.node.name.encode()))
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_convolution(rng, number_format):
+    for _ in range(MODELS):
+        check(rng, layers.convolution(rng, number_format))
+
+
+@pytest.mark.parametrize("number_format", [name for name in FORMATS if name != "hybrid"])
+def test_grouped_convolution(rng, number_format):
+    for _ in range(MODELS):
+        check(rng, layers.convolution(rng, number_format, groups=pick(rng, 2, 3), widest=3))
+
+
+@pytest.mark.parametrize("number_format", DEPTHWISE_FORMATS)
+def test_depthwise_convolution(rng, number_format):
+    for _ in range(MODELS):
+        check(rng, layers.convolution(rng, number_format, depthwise=True))
+
+
+@pytest.mark.parametrize("number_format", ["float32", "int8 per channel", "uint8"])
+@pytest.mark.parametrize("kind", [{}, {"depthwise": True}, {"groups": 2}], ids=str)
+def test_images_of_many_tiles(rng, number_format, kind):
+    for _ in range(4):
+        check(rng, layers.convolution(rng, number_format, most=120, widest=10, **kind))
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_transpose_convolution(rng, number_format):
+    for _ in range(MODELS):
+        check(rng, layers.transpose_convolution(rng, number_format))
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_fully_connected(rng, number_format):
+    for _ in range(MODELS):
+        check(rng, layers.fully_connected(rng, number_format))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_sums_beyond_float32(rng, dtype):
+    """Inputs and weights near their limits take the sums past 2**24, where float32 drops bits."""
+    x, y = Tensor((1, 4000), dtype, 1.0), Tensor((1, 8), dtype, 1.0, 50)
+    codes, sample = rng.integers(126, 128, (8, 4000)), rng.integers(126, 128, x.shape)
+    bias = constant(np.arange(8) - codes @ sample[0], "int32", 1.0)
+    model = tflite.build(Op("FULLY_CONNECTED", [x, constant(codes, dtype, 1.0), bias], [y]))
+    (result,) = tflite.run_native(model, [[sample.astype(dtype)]])
+    assert result.tolist() == [list(range(50, 58))]
+
+
+def test_fully_connected_from_uint8_to_int16(rng):
+    for _ in range(5):
+        *tensors, y = layers.operands(rng, "uint8", ((2, 20), (30, 20), (2, 30)))
+        wide = Tensor(y.shape, "int16", y.scale / 256)
+        check(rng, Op("FULLY_CONNECTED", tensors, [wide], "FullyConnectedOptions"))
+
+
+@pytest.mark.parametrize("number_format", ["float32", "int8 per channel", "uint8"])
+@pytest.mark.parametrize(
+    "layer", [layers.convolution, layers.fully_connected, layers.transpose_convolution]
+)
+def test_weights_that_are_inputs(rng, layer, number_format):
+    for _ in range(4):
+        op = layer(rng, number_format)
+        op.inputs[1].data = None
+        inputs = [tensor for tensor in op.inputs if tensor is not None and tensor.data is None]
+        model, cases = tflite.build(op), tflite.random_cases(rng, inputs)
+        tflite.assert_matches(model, cases)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
+def test_pooling(rng, name, dtype):
+    for _ in range(MODELS):
+        check(rng, layers.pool(rng, name, dtype))
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        "float32 float32 float32",
+        "float32 int8 float32",
+        "int8 int8 int8",
+        "int8 int8 int32",
+        "int16 int16 int16",
+        "int16 int8 int16",
+    ],
+)
+def test_batch_matmul(rng, types):
+    left, right, result = types.split()
+    # LiteRT's hybrid kernel mixes up the rows' scales once there are two batch axes.
+    most_axes = 1 if (left, right) == ("float32", "int8") else 3
+    for _ in range(MODELS):
+        (rows, depth, columns), batch = sizes(rng, 3, 12), sizes(rng, rng.integers(most_axes + 1), 3)
+        flips = pick(rng, False, True), pick(rng, False, True)
+        x_batch = [pick(rng, 1, size) for size in batch]
+        y_batch = [pick(rng, 1, size) for size in batch][rng.integers(len(batch) + 1) :]
+        x = layers.activations(rng, (*x_batch, *[rows, depth][:: -1 if flips[0] else 1]), left)
+        y = layers.activations(rng, (*y_batch, *[depth, columns][:: -1 if flips[1] else 1]), right)
+        shape = (*np.broadcast_shapes(x_batch, y_batch), rows, columns)
+        if left != right:
+            y.zero_point = 0
+        if left == "float32" and right == "int8" and pick(rng, False, True):
+            y.scale = [layers.random_scale(rng) for _ in range(columns)]
+            y.axis = len(y.shape) - (2 if flips[1] else 1)
+        if left != right or pick(rng, False, True):
+            y.data = tflite.random_values(rng, y)
+        scale = None if left == "float32" else x.scale * y.scale * 2 * np.iinfo(right).max
+        z = (
+            Tensor(shape, result)
+            if result == "int32"
+            else layers.activations(rng, shape, result, scale)
+        )
+        options = {
+            "adjX": flips[0],
+            "adjY": flips[1],
+            "asymmetricQuantizeInputs": pick(rng, False, True),
+        }
+        check(rng, Op("BATCH_MATMUL", [x, y], [z], "BatchMatMulOptions", **options))
+
+
+def test_infinite_inputs_reach_only_their_windows(rng):
+    x, y = Tensor((1, 12, 40, 2)), Tensor((1, 12, 40, 2))
+    weights, bias = constant(np.ones((1, 3, 3, 2)), "float32"), constant([0, 0], "float32")
+    options = {"strideH": 1, "strideW": 1, "depthMultiplier": 1}
+    op = Op("DEPTHWISE_CONV_2D", [x, weights, bias], [y], "DepthwiseConv2DOptions", **options)
+    sample = tflite.random_values(rng, x)
+    sample[0, 5, 5, 0] = np.inf
+    (result,) = tflite.run_native(tflite.build(op), [[sample], [sample]])
+    assert (~np.isfinite(result)).sum() == 2 * 9
