@@ -1,0 +1,164 @@
+"""Arithmetic, comparison and logic on two tensors."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from mldev.kernels.elementwise import (
+    FLOAT,
+    INDEX,
+    NUMERIC,
+    QUANTIZED,
+    Operands,
+    Operation,
+    float32_ratio,
+    refuse_where,
+    rescaler,
+)
+from mldev.kernels.fixed_point import high_multiply, quantize_multiplier, rounding_shift
+from mldev.kernels.tables import Function
+from mldev.kernels.transcendental import bit_length, reciprocal
+from mldev.tensor import Array
+
+
+def _on_common_scale(operands: Operands, headroom: int) -> tuple[Function, Function, float]:
+    """Functions that bring each input to one finer scale, and that scale."""
+    twice_largest = 2 * max(tensor.scale for tensor in operands.inputs)
+    left, right = (rescaler(tensor.scale / twice_largest) for tensor in operands.inputs)
+    return (
+        lambda a: left(a << headroom),
+        lambda b: right(b << headroom),
+        twice_largest / 2**headroom,
+    )
+
+
+def _sum(combine: Function, operands: Operands) -> Function:
+    headroom = 20 if operands.output.dtype.itemsize == 1 else 15
+    left, right, scale = _on_common_scale(operands, headroom)
+    finish = rescaler(scale / operands.output.scale)
+    return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))))
+
+
+def power_of_two(scale: float) -> int | None:
+    """The exponent, if TFLite takes the scale for a power of two."""
+    exponent = math.log2(scale)
+    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None
+
+
+def _shifted_sum(combine: Function, operands: Operands) -> Function:
+    """The int16 sum of early converters, which shifts each input to the output's scale."""
+    target = round(math.log2(operands.output.scale))
+    left, right = (target - round(math.log2(tensor.scale)) for tensor in operands.inputs)
+    return operands.on_steps(
+        lambda a, b: combine(rounding_shift(a, left), rounding_shift(b, right))
+    )
+
+
+def _squared_difference(operands: Operands) -> Function:
+    left, right, scale = _on_common_scale(operands, 7)
+    finish = rescaler(scale * scale / operands.output.scale)
+    return operands.on_steps(lambda a, b: finish(np.square(left(a) - right(b))))
+
+
+def _product(operands: Operands) -> Function:
+    finish = rescaler(operands.ratio(*(tensor.scale for tensor in operands.inputs)))
+    return operands.on_steps(lambda a, b: finish(a * b))
+
+
+def _quotient(operands: Operands) -> Function:
+    dividend, divisor = operands.inputs
+    ratio = float32_ratio(dividend.scale, divisor.scale * operands.output.scale)
+    multiplier, exponent = quantize_multiplier(ratio)
+
+    def divide(a: Array, b: Array) -> Array:
+        a = np.where(b < 0, -a, a)
+        inverse, length = reciprocal(np.maximum(np.abs(b), 1))
+        headroom = 31 - bit_length(np.where(a < 0, ~a, a))
+        unscaled = high_multiply(high_multiply(a << headroom, inverse), multiplier)
+        bits = length - 1 + headroom - exponent
+        return rounding_shift(unscaled << np.clip(-bits, 0, 31), np.clip(bits, 0, 62))
+
+    return operands.on_steps(divide)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    # C's integer division rounds toward zero.
+    quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+def _floor_divide(a: Array, b: Array) -> Array:
+    quotient: Array = np.floor(np.divide(a, b, dtype=np.float64)).astype(a.dtype)
+    return quotient
+
+
+def _nonzero_divisor(operands: Operands, zero: int = 0) -> Callable[[Array], None]:
+    return refuse_where(lambda b: b == zero, "division by zero")
+
+
+def _nonzero_integer(operands: Operands) -> Callable[[Array], None] | None:
+    return None if operands.output.dtype.kind == "f" else _nonzero_divisor(operands)
+
+
+def _nonzero_real(operands: Operands) -> Callable[[Array], None] | None:
+    if operands.quantized:
+        return _nonzero_divisor(operands, operands.inputs[1].zero_point)
+    return _nonzero_integer(operands)
+
+
+def _whole_power(operands: Operands) -> Callable[[Array], None] | None:
+    if operands.output.dtype.kind == "f":
+        return None
+    return refuse_where(lambda b: b < 0, "an integer power needs exponents of 0 or more")
+
+
+def _comparison(compare: Function, operands: Operands) -> Function:
+    left, right = (rescaler(tensor.scale) for tensor in operands.inputs)
+    left_zero, right_zero = (tensor.zero_point for tensor in operands.inputs)
+    return lambda a, b: compare(
+        left(np.subtract(a, left_zero, dtype=np.int64) << 8),
+        right(np.subtract(b, right_zero, dtype=np.int64) << 8),
+    )
+
+
+_SIGNED = ("int8", "int16", "int32")
+
+ARITHMETIC = {
+    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True),
+    "sub": Operation(NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True),
+    "mul": Operation(NUMERIC, np.multiply, _product, fusible=True),
+    "div": Operation(
+        (*FLOAT, *QUANTIZED, "int32"), _divide, _quotient, fusible=True, check=_nonzero_real
+    ),
+    # In TFLite only a NaN on the right comes through.
+    "maximum": Operation(NUMERIC, lambda a, b: np.maximum(np.fmax(a, b), b)),
+    "minimum": Operation(NUMERIC, lambda a, b: np.minimum(np.fmin(a, b), b)),
+    "squared_difference": Operation(
+        (*FLOAT, "int8", "int32"), lambda a, b: np.square(a - b), _squared_difference
+    ),
+    "floor_div": Operation((*FLOAT, *_SIGNED), _floor_divide, check=_nonzero_divisor),
+    "floor_mod": Operation((*FLOAT, "int8", "int16", *INDEX), np.mod, check=_nonzero_integer),
+    "pow": Operation((*FLOAT, "int32"), np.power, check=_whole_power),
+    "atan2": Operation(FLOAT, np.arctan2),
+}
+
+SHIFTED_SUMS = {
+    name: Operation(("int16",), combine, partial(_shifted_sum, combine), fusible=True)
+    for name, combine in (("add", np.add), ("sub", np.subtract))
+}
+
+COMPARISONS = {
+    compare.__name__: Operation(types, compare, partial(_comparison, compare))
+    for types, functions in (
+        ((*NUMERIC, "bool"), (np.equal, np.not_equal)),
+        (NUMERIC, (np.less, np.less_equal, np.greater, np.greater_equal)),
+    )
+    for compare in functions
+}
+
+LOGICAL = {
+    "logical_and": Operation(("bool",), np.logical_and),
+    "logical_or": Operation(("bool",), np.logical_or),
+}

@@ -1,0 +1,185 @@
+"""What the elementwise families share: operation tables, rescaling and broadcasting."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat
+
+import attrs
+import numpy as np
+
+from mldev.errors import ValidationError
+from mldev.kernels.fixed_point import activation_range, quantize_multiplier, rescale
+from mldev.kernels.tables import Function, tabulate, tabulate_pairs
+from mldev.tensor import Array, TensorInfo
+
+FLOAT = ("float32",)
+EIGHT_BIT = ("int8", "uint8")
+QUANTIZED = (*EIGHT_BIT, "int16")
+INDEX = ("int32", "int64")
+NUMERIC = (*FLOAT, *QUANTIZED, *INDEX)
+
+# NumPy pays for each pass of its inner loop, so a broadcast constant is repeated to this length.
+_LONG_LOOP = 1024
+_LARGEST_REPEAT = 1 << 16
+
+
+@attrs.frozen
+class Operands:
+    """The tensors and options of one workload."""
+
+    inputs: tuple[TensorInfo, ...]
+    output: TensorInfo
+    constants: tuple[Array | None, ...] = ()
+    activation: str | None = None
+    rounding: str = "litert"
+
+    @property
+    def quantized(self) -> bool:
+        return uses_scales(self.inputs[0])
+
+    def ratio(self, *factors: float) -> float:
+        """The product of the factors over the output's scale, as the runtime rounds it.
+
+        Use it where LiteRT computes in float32 and TFLite Micro in float64.
+        """
+        if self.rounding == "tflm":
+            return math.prod(factors) / self.output.scale
+        return float32_ratio(math.prod(factors), self.output.scale)
+
+    def on_steps(self, formula: Function) -> Function:
+        """A function of stored values, from one of int64 distances from the zero points."""
+        output = self.output
+        low, high = activation_range(self.activation, output)
+        zero_points = [tensor.zero_point for tensor in self.inputs]
+
+        def convert(*codes: Array) -> Array:
+            pairs = zip(codes, zero_points, strict=False)
+            steps = formula(*(np.subtract(x, zero, dtype=np.int64) for x, zero in pairs))
+            return np.asarray((steps + output.zero_point).clip(low, high), output.dtype)
+
+        return convert
+
+
+@attrs.frozen
+class Operation:
+    """One elementwise operation, and the types that it runs in.
+
+    `plain` takes unquantized arrays. `quantized` makes the function of stored values; without it,
+    `plain` takes those too. `fusible` ones take a fused activation. `check` makes the function
+    that refuses a last operand outside the domain, if there is a need.
+    """
+
+    types: tuple[str, ...]
+    plain: Function
+    quantized: Callable[[Operands], Function] | None = None
+    fusible: bool = False
+    check: Callable[[Operands], Callable[[Array], None] | None] | None = None
+
+
+def uses_scales(tensor: TensorInfo) -> bool:
+    """TFLite's arithmetic ignores the scale of a 32-bit or 64-bit tensor."""
+    return tensor.is_quantized and tensor.dtype.itemsize <= 2
+
+
+def float32_ratio(numerator: SupportsFloat, denominator: SupportsFloat) -> float:
+    return float(np.float32(float(numerator)) / np.float32(float(denominator)))
+
+
+def rescaler(ratio: float) -> Function:
+    """Multiplies int32 values by `ratio` in TFLite's fixed point."""
+    multiplier, exponent = quantize_multiplier(ratio)
+    return lambda x: rescale(x, multiplier, exponent)
+
+
+def refuse_where(outside: Function, message: str) -> Callable[[Array], None]:
+    def check(x: Array) -> None:
+        if outside(x).any():
+            raise ValidationError(message)
+
+    return check
+
+
+def prepare(operation: Operation, operands: Operands) -> Function:
+    """The kernel of an operation on one or two inputs."""
+    dtype = operands.inputs[0].dtype
+    if not (operands.quantized and operation.quantized):
+        function = _clamp(operation.plain, operands) if operation.fusible else operation.plain
+    elif len(operands.inputs) == 1:
+        function = tabulate(operation.quantized(operands), dtype)
+    else:
+        function = _tabulate_binary(operation.quantized(operands), operands)
+    if len(operands.inputs) > 1:
+        function = broadcasting(function, operands)
+    check = operation.check(operands) if operation.check else None
+    if check is None:
+        return function
+
+    def checked(*arrays: Array) -> Array:
+        check(arrays[-1])
+        return function(*arrays)
+
+    return checked
+
+
+def _tabulate_binary(function: Function, operands: Operands) -> Function:
+    dtype = operands.inputs[0].dtype
+    left, right = (x.ravel() if x is not None and x.size == 1 else None for x in operands.constants)
+    if right is not None:
+        of_left = tabulate(lambda a: function(a, right), dtype)
+        return lambda a, _: of_left(a)
+    if left is not None:
+        of_right = tabulate(lambda b: function(left, b), dtype)
+        return lambda _, b: of_right(b)
+    return tabulate_pairs(function, dtype) if dtype.itemsize == 1 else function
+
+
+def _clamp(function: Function, operands: Operands) -> Function:
+    """Apply the fused activation. Even with none, TFLite clamps infinities to the largest float."""
+    dtype = operands.output.dtype
+    if dtype.kind != "f" and operands.activation is None:
+        return function
+    bounds = activation_range(operands.activation, TensorInfo((), dtype))
+    low, high = np.nan_to_num(np.array(bounds, dtype))
+
+    def clamped(a: Array, b: Array) -> Array:
+        result = function(a, b)
+        return result.clip(low, high, out=result)
+
+    return clamped
+
+
+def broadcasting(function: Function, operands: Operands) -> Function:
+    """Give every input the output's rank, so that the leading axes of samples line up."""
+    shape = operands.output.shape
+    aligners = [
+        _aligner(tensor, constant, shape)
+        for tensor, constant in zip(operands.inputs, operands.constants, strict=True)
+    ]
+    if not any(aligners):
+        return function
+    return lambda *arrays: function(
+        *[align(x) if align else x for align, x in zip(aligners, arrays, strict=True)]
+    )
+
+
+def _aligner(tensor: TensorInfo, constant: Array | None, shape: Sequence[int]) -> Function | None:
+    if tensor.shape == shape:
+        return None
+    if constant is not None:
+        repeated = repeat_for_long_loops(constant, shape)
+        return lambda _: repeated
+    new_axes: tuple[Any, ...] = (slice(None), *[np.newaxis] * (len(shape) - tensor.rank))
+    return lambda x: x[new_axes]
+
+
+def repeat_for_long_loops(constant: Array, shape: Sequence[int]) -> Array:
+    """`constant` with the leading axis of samples, and repeated over the last axes of `shape`."""
+    aligned = constant.reshape((1,) * (len(shape) + 1 - constant.ndim) + constant.shape)
+    sizes = list(aligned.shape)
+    for axis in range(len(shape), 0, -1):
+        wider = [*sizes[:axis], *shape[axis - 1 :]]
+        long_enough = math.prod(shape[axis:]) >= _LONG_LOOP
+        if constant.size == 1 or long_enough or math.prod(wider) > _LARGEST_REPEAT:
+            break
+        sizes = wider
+    return np.ascontiguousarray(np.broadcast_to(aligned, sizes))

@@ -1,0 +1,139 @@
+"""Sums, means, products, extremes and their positions. `axes` count in the declared shape."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
+from mldev.kernels.fixed_point import quantize_multiplier, rescale, rescale_wide
+from mldev.kernels.tables import Function, saturate
+from mldev.tensor import Array, TensorInfo
+
+Axes: TypeAlias = tuple[int, ...]
+Reduction: TypeAlias = Callable[[TensorInfo, TensorInfo, Axes], Function]
+"""Makes a kernel whose results have the right order but any shape."""
+
+_EXACT_IN_FLOAT32 = 2**24
+_LONGEST_PRODUCT = 1 << 16
+
+
+def _count(source: TensorInfo, axes: Axes) -> int:
+    return math.prod(source.shape[axis] for axis in axes)
+
+
+def _reducer(ufunc: np.ufunc, axes: Axes, **options: Any) -> Function:
+    return partial(ufunc.reduce, axis=tuple(axis + 1 for axis in axes), **options)
+
+
+def _adder(source: TensorInfo, axes: Axes) -> Function:
+    """Sums, in float32 for floats and where that is exact, and else in int64."""
+    count = _count(source, axes)
+    in_float = source.dtype.kind == "f" or count * 256**source.dtype.itemsize <= _EXACT_IN_FLOAT32
+    adjacent = axes and axes[-1] - axes[0] == len(axes) - 1
+    if not (in_float and adjacent and source.nb_elements and count <= _LONGEST_PRODUCT):
+        return _reducer(np.add, axes, dtype=np.float32 if source.dtype.kind == "f" else np.int64)
+    # A product with ones is several times as quick as NumPy's sum over short rows.
+    ones, inner = np.ones(count, np.float32), math.prod(source.shape[axes[-1] + 1 :])
+    if inner == 1:
+        return lambda x: x.astype(np.float32, copy=False).reshape(-1, count) @ ones
+    return lambda x: ones @ x.astype(np.float32, copy=False).reshape(-1, count, inner)
+
+
+def _quantized_sum(source: TensorInfo, target: TensorInfo, axes: Axes, divisor: int) -> Function:
+    multiplier, exponent = map(int, quantize_multiplier(source.scale / target.scale))
+    bits = min(divisor.bit_length() - 1, 32, 31 + exponent)
+    multiplier, exponent = (multiplier << bits) // divisor, exponent - bits
+    add, offset = _adder(source, axes), source.zero_point * _count(source, axes)
+
+    def reduce(x: Array) -> Array:
+        steps = rescale(add(x).astype(np.int64) - offset, multiplier, exponent)
+        return saturate(steps + target.zero_point, target.dtype)
+
+    return reduce
+
+
+def _sum(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
+    if uses_scales(source):
+        return _quantized_sum(source, target, axes, 1)
+    add = _adder(source, axes)
+    return lambda x: add(x).astype(target.dtype, copy=False)
+
+
+def _mean(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
+    count = _count(source, axes)
+    if uses_scales(source):
+        return _quantized_sum(source, target, axes, max(count, 1))
+    add = _adder(source, axes)
+    if source.dtype.kind == "f":
+        return lambda x: add(x) / count
+
+    def truncated(x: Array) -> Array:
+        total = add(x)
+        return np.asarray(np.sign(total) * (np.abs(total) // max(count, 1)), target.dtype)
+
+    return truncated
+
+
+def _product(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
+    count = _count(source, axes)
+    if not (uses_scales(source) and count):
+        return _reducer(np.multiply, axes, dtype=source.dtype)
+    # TFLite rescales after each factor, by an equal share of the whole ratio.
+    multiplier, exponent = quantize_multiplier(source.scale / target.scale ** (1 / count))
+
+    def multiply(x: Array) -> Array:
+        steps = np.subtract(x, source.zero_point, dtype=np.int64)
+        moved = np.moveaxis(steps, [axis + 1 for axis in axes], range(len(axes)))
+        product, *factors = moved.reshape(count, -1)
+        for factor in (*factors, 1):
+            product = rescale_wide(product * factor, multiplier, exponent).astype(np.int32)
+            product = product.astype(np.int64)
+        return saturate(product + target.zero_point, target.dtype)
+
+    return multiply
+
+
+def _extreme(ufunc: np.ufunc, source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
+    """As in TFLite, NaN is passed over, and the search starts from the type's last finite value."""
+    limits = np.finfo(source.dtype) if source.dtype.kind == "f" else np.iinfo(source.dtype)
+    return _reducer(ufunc, axes, initial=limits.min if ufunc is np.fmax else limits.max)
+
+
+def _logical(ufunc: np.ufunc, source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
+    return _reducer(ufunc, axes)
+
+
+REDUCTIONS: dict[str, tuple[tuple[str, ...], Reduction]] = {
+    "mean": (NUMERIC, _mean),
+    "sum": (NUMERIC, _sum),
+    "prod": ((*FLOAT, "int8", "int16", *INDEX), _product),
+    "max": (NUMERIC, partial(_extreme, np.fmax)),
+    "min": (NUMERIC, partial(_extreme, np.fmin)),
+    "any": (("bool",), partial(_logical, np.logical_or)),
+    "all": (("bool",), partial(_logical, np.logical_and)),
+}
+"""Each reduction's types, and the maker of its kernel."""
+
+
+def arg_extreme(x: Array, axis: int, largest: bool) -> Array:
+    """The first position of the extreme along an axis of the array. NaN is passed over."""
+    if x.dtype.kind == "f" and np.isnan(x).any():
+        x, largest = x == (np.fmax if largest else np.fmin).reduce(x, axis, keepdims=True), True
+    positions: Array = x.argmax(axis) if largest else x.argmin(axis)
+    return positions
+
+
+def cumulative_sum(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    ordered = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
+    if exclusive:
+        ordered = np.concatenate([np.zeros_like(ordered[:1]), ordered[:-1]])
+    return np.moveaxis(ordered.cumsum(0, x.dtype)[:: -1 if reverse else 1], 0, axis)
+
+
+def top_k(x: Array, k: int) -> tuple[Array, Array]:
+    """The `k` largest of each row in falling order, and their positions. Ties keep their order."""
+    positions = np.argsort(-x if x.dtype.kind == "f" else ~x, kind="stable")[..., :k]
+    return np.take_along_axis(x, positions, -1), positions
