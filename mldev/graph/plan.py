@@ -9,9 +9,13 @@ from mldev.descriptors.base import Kernel
 from mldev.graph.network import Network
 from mldev.tensor import Array
 
-# Samples go through the network in sub-batches whose largest tensor has about this many elements.
-# More would fall out of the cache between layers; fewer would pay NumPy's call overhead too often.
-SUB_BATCH_ELEMENTS = 1 << 18
+# Samples go through the network in sub-batches whose largest tensor has about this size. More
+# would fall out of the last cache between layers; fewer would make NumPy's inner loops short.
+SUB_BATCH_BYTES = 8 << 20
+
+# NumPy copies a broadcast operand into a buffer when its runs are shorter than this many elements.
+# With the default of 8192, applying per-channel constants takes three times as long.
+_UFUNC_BUFFER = 256
 
 
 class _Step(NamedTuple):
@@ -29,8 +33,8 @@ class Plan:
         self._constants = {index: value[np.newaxis] for index, value in network.constants.items()}
         self._steps = _prepare_steps(network)
         computed = [index for workload in network.workloads for index in workload.outputs]
-        sizes = [network.tensors[index].nb_elements for index in (*network.inputs, *computed)]
-        self._sub_batch = max(1, SUB_BATCH_ELEMENTS // max([1, *sizes]))
+        sizes = [network.tensors[index].size for index in (*network.inputs, *computed)]
+        self._sub_batch = max(1, SUB_BATCH_BYTES // max([1, *sizes]))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Compute the outputs. Every array has the private leading axis that counts samples.
@@ -42,6 +46,7 @@ class Plan:
         outputs: list[Array] = []
         # Infinities and NaN are results, as they are in every other runtime.
         with np.errstate(all="ignore"):
+            np.setbufsize(_UFUNC_BUFFER)  # Leaving the block restores it.
             for part in range(nb_parts):
                 rows = slice(samples * part // nb_parts, samples * (part + 1) // nb_parts)
                 results = self._run_part([array[rows] for array in inputs])

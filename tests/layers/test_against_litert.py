@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mldev.errors import ErrorCode, OpError
 from support import layers, tflite
 from support.layers import FORMATS, check, pick, sizes
 from support.tflite import Op, Tensor, constant
@@ -11,11 +12,6 @@ MODELS = 25
 TYPES = ["float32", "int8", "uint8", "int16"]
 # Depthwise options cannot ask for int32 sums, and LiteRT wants a scale for each hybrid channel.
 DEPTHWISE_FORMATS = [name for name in FORMATS if name not in ("int16 with int32 sums", "hybrid")]
-
-
-@pytest.fixture
-def rng(request):
-    return np.random.default_rng(list(request.node.name.encode()))
 
 
 @pytest.mark.parametrize("number_format", FORMATS)
@@ -81,9 +77,7 @@ def test_weights_that_are_inputs(rng, layer, number_format):
     for _ in range(4):
         op = layer(rng, number_format)
         op.inputs[1].data = None
-        inputs = [tensor for tensor in op.inputs if tensor is not None and tensor.data is None]
-        model, cases = tflite.build(op), tflite.random_cases(rng, inputs)
-        tflite.assert_matches(model, cases)
+        check(rng, op)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -109,7 +103,10 @@ def test_batch_matmul(rng, types):
     # LiteRT's hybrid kernel mixes up the rows' scales once there are two batch axes.
     most_axes = 1 if (left, right) == ("float32", "int8") else 3
     for _ in range(MODELS):
-        (rows, depth, columns), batch = sizes(rng, 3, 12), sizes(rng, rng.integers(most_axes + 1), 3)
+        (rows, depth, columns), batch = (
+            sizes(rng, 3, 12),
+            sizes(rng, rng.integers(most_axes + 1), 3),
+        )
         flips = pick(rng, False, True), pick(rng, False, True)
         x_batch = [pick(rng, 1, size) for size in batch]
         y_batch = [pick(rng, 1, size) for size in batch][rng.integers(len(batch) + 1) :]
@@ -146,3 +143,41 @@ def test_infinite_inputs_reach_only_their_windows(rng):
     sample[0, 5, 5, 0] = np.inf
     (result,) = tflite.run_native(tflite.build(op), [[sample], [sample]])
     assert (~np.isfinite(result)).sum() == 2 * 9
+
+
+def test_transpose_convolution_whose_shape_is_an_input(rng):
+    op = layers.transpose_convolution(rng, "int8")
+    shape, op.inputs[0].data = op.inputs[0].data, None
+    model, sample = tflite.build(op), tflite.random_values(rng, op.inputs[2])
+    tflite.assert_matches(model, [[shape, sample], [shape, ~sample]])
+    with pytest.raises(OpError, match="expected the declared output shape") as raised:
+        tflite.run_native(model, [[shape, sample], [shape + 1, sample]])
+    assert raised.value.code is ErrorCode.INVALID_INPUT
+
+
+@pytest.mark.parametrize("layer", [layers.convolution, layers.fully_connected])
+@pytest.mark.parametrize("number_format", layers.HYBRID_FORMATS)
+def test_hybrid_samples_have_ranges_of_their_own(rng, layer, number_format):
+    op = layer(rng, number_format)
+    sample = tflite.random_values(rng, op.inputs[0])
+    cases = [[sample * factor] for factor in (1, 0, 1e-3)] + [[abs(sample)], [-abs(sample)]]
+    tflite.assert_matches(tflite.build(op), cases)
+
+
+def test_hybrid_weights_stored_as_uint8(rng):
+    for layer in (layers.convolution, layers.fully_connected):
+        op = layer(rng, "hybrid")
+        op.inputs[1].dtype = "uint8"
+        check(rng, op)
+
+
+def test_channels_that_training_left_dead(rng):
+    """Converters give such channels tiny scales and huge biases."""
+    for _ in range(MODELS):
+        op = layers.convolution(rng, "int8 per channel")
+        _, weights, bias = op.inputs
+        shrink = 2.0 ** -rng.integers(8, 30)
+        weights.scale[0] *= shrink
+        bias.scale[0] *= shrink
+        bias.data[0] = np.clip(bias.data[0] / shrink, -(2**30), 2**30)
+        check(rng, op)

@@ -1,0 +1,44 @@
+"""`rounding="tflm"` against TFLite Micro's own kernels."""
+
+import numpy as np
+import pytest
+
+from support import layers, tflite
+
+runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+
+
+def micro(model, inputs):
+    interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 20)
+    for index, value in enumerate(inputs):
+        interpreter.set_input(value, index)
+    interpreter.invoke()
+    return [interpreter.get_output(0)]
+
+
+def depthwise_convolution(rng, number_format):
+    return layers.convolution(rng, number_format, depthwise=True)
+
+
+@pytest.mark.parametrize("number_format", ["int8", "int8 per channel", "int16"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.fully_connected,
+        layers.convolution,
+        depthwise_convolution,
+        layers.transpose_convolution,
+    ],
+)
+def test_layers(rng, layer, number_format):
+    for _ in range(20):
+        layers.check(rng, layer(rng, number_format), oracle=micro, rounding="tflm")
+
+
+def test_the_two_roundings_differ(rng):
+    *tensors, y = layers.operands(rng, "int8", ((200, 4), (50, 4), (200, 50)))
+    model = tflite.build(tflite.Op("FULLY_CONNECTED", tensors, [y], "FullyConnectedOptions"))
+    cases = tflite.random_cases(rng, tensors[:1], 1)
+    (default,) = tflite.run_native(model, cases)
+    assert not np.array_equal(default, micro(model, cases[0])[0])
+    tflite.assert_matches(model, cases, oracle=micro, rounding="tflm")
