@@ -1,6 +1,6 @@
 """What every queue descriptor provides: rules, output shapes, cost and a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self, TypeAlias
 
 import attrs
@@ -18,6 +18,15 @@ them. Several engines may call it at once.
 """
 
 
+# mypy cannot follow a bare `tuple` as a converter.
+def _infos(infos: Iterable[TensorInfo]) -> tuple[TensorInfo, ...]:
+    return tuple(infos)
+
+
+def _arrays(arrays: Iterable[Array | None]) -> tuple[Array | None, ...]:
+    return tuple(arrays)
+
+
 @attrs.frozen
 class WorkloadInfo:
     """The tensors around one workload.
@@ -25,10 +34,10 @@ class WorkloadInfo:
     `constants[i]` is the value of input `i`, in its declared shape, if it is known at load.
     """
 
-    input_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=tuple)
-    output_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=tuple)
+    input_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=_infos)
+    output_infos: tuple[TensorInfo, ...] = attrs.field(default=(), converter=_infos)
     constants: tuple[Array | None, ...] = attrs.field(
-        default=(), converter=tuple, eq=False, repr=False
+        default=(), converter=_arrays, eq=False, repr=False
     )
 
     def constant(self, index: int) -> Array | None:
@@ -53,8 +62,8 @@ class QueueDescriptor:
     `execute`, to run all merged samples in one call.
     """
 
-    inputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
-    outputs: tuple[Array | None, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    inputs: tuple[Array | None, ...] = attrs.field(default=(), converter=_arrays, repr=False)
+    outputs: tuple[Array | None, ...] = attrs.field(default=(), converter=_arrays, repr=False)
     additional_info_object: Any = attrs.field(default=None, repr=False)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

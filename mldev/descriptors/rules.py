@@ -32,6 +32,11 @@ class BuiltinQueueDescriptor(QueueDescriptor):
     In the helpers, `role` names the tensor for the message: "input", "weights", "bias".
     """
 
+    def __init_subclass__(cls) -> None:
+        # A user's subclass that overrides `execute` expects it to be called.
+        if "execute" in vars(cls) and "prepare" not in vars(cls):
+            cls.prepare = QueueDescriptor.prepare  # type: ignore[method-assign]
+
     @property
     def runs_user_code(self) -> bool:
         return False
@@ -48,8 +53,10 @@ class BuiltinQueueDescriptor(QueueDescriptor):
         input_infos = [TensorInfo(array.shape, array.dtype) for array in arrays]
         info = WorkloadInfo(input_infos, self.infer_outputs(input_infos), arrays)
         self.validate(info)
+        overrides = (vars(cls).get("prepare") for cls in type(self).__mro__)
+        prepare = next(one for one in overrides if one and one is not QueueDescriptor.prepare)
         with np.errstate(all="ignore"):
-            results = self.prepare(info)(*(array[np.newaxis] for array in arrays))
+            results = prepare(self, info)(*(array[np.newaxis] for array in arrays))
         return [np.array(result[0, ...]) for result in results]
 
     def macs(self, info: WorkloadInfo) -> int:

@@ -18,8 +18,8 @@ class ConcatenationParams:
     """
 
     axis: int = 0
-    input_zeropoint: tuple[int, ...] = attrs.field(default=(), converter=tuple)
-    input_scale: tuple[float, ...] = attrs.field(default=(), converter=tuple)
+    input_zeropoint: Sequence[int] = ()
+    input_scale: Sequence[float] = ()
     inputs_count: int | None = None
     output_zeropoint: int = 0
     output_scale: float = 1.0

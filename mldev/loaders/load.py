@@ -1,16 +1,15 @@
 """Chooses the backend for a source, and turns every failure into a `ModelError`."""
 
-import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import attrs
 
-from mldev.errors import MLDevError, ModelError
+from mldev.errors import ModelError
 from mldev.graph import Graph
-from mldev.loaders.source import FileSource, Format, Source, read_source
+from mldev.loaders.source import FileSource, Format, Source, as_model_error, read_source
 
 ModelSource: TypeAlias = FileSource | Graph
 
@@ -53,7 +52,7 @@ def load_graph(
             + ("; wrap a function with Graph.from_function" if callable(source) else "")
         )
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model's bytes"
-    with _as_model_error(label):
+    with as_model_error(label):
         file = read_source(source)
         graph: Graph = _backend_module(backend, file).load(file, backend_options)
     return graph
@@ -78,15 +77,3 @@ def _backend_module(name: str | None, source: Source) -> Any:
             f"the {name} backend is not installed ({error}); "
             f'run `pip install ".[{backend.extra}]"` in a clone of mldev'
         ) from error
-
-
-@contextlib.contextmanager
-def _as_model_error(label: str) -> Iterator[None]:
-    try:
-        yield
-    except MLDevError as error:
-        raise ModelError(f"cannot load {label}: {error}", errno=error.errno) from error
-    except Exception as error:
-        # Nothing verifies a FlatBuffer, so damage can surface as almost any exception.
-        cause = f"{type(error).__name__}: {error}"
-        raise ModelError(f"cannot load {label}: it is truncated or damaged ({cause})") from error

@@ -25,6 +25,7 @@ _DTYPES = {
 }
 _UNSET_VERSIONS = (0, np.iinfo(np.int64).max)
 _LOG_FATAL_ONLY = 4
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
@@ -40,7 +41,7 @@ def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
         return session.run(output_names, feed, quiet)  # type: ignore[no-any-return]
 
     outputs = _with_known_ranks(call, inputs, outputs)
-    takes_batches = all(info.shape[:1] == (None,) for info in inputs + outputs)
+    takes_batches = all(None in info.shape[:1] for info in inputs + outputs)
     version = session.get_modelmeta().version
     return runtime_graph(
         call if takes_batches else group_by_group(call, inputs, outputs),
@@ -62,10 +63,12 @@ def _open_session(source: Source, options: OnnxOptions) -> Any:
         raise ModelError(f"backend option 'providers': expected some of {available}, got {names}")
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
+    if source.path is not None and not source.on_disk:
+        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
     try:
         # Given the path, it finds external weight files beside the model.
         session = onnxruntime.InferenceSession(
-            source.data if source.path is None else str(source.path),
+            str(source.path) if source.on_disk else source.data,
             settings,
             providers=options.providers,
             enable_fallback=False,

@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mldev.errors import ErrorCode, OpError, ValidationError
+from mldev.errors import ErrorCode, ModelError, OpError, ValidationError
 from mldev.graph import Graph
 from mldev.graph.boundary import boundary_infos
-from mldev.loaders.source import Source
+from mldev.loaders.source import Source, as_model_error
 from mldev.tensor import Array, TensorInfo
 
 Call = Callable[..., Sequence[Any]]
@@ -38,7 +38,11 @@ def runtime_graph(
     )
 
     def rebuild(weights: Sequence[Array]) -> Graph:
-        new = reload(Source(weights[0].tobytes()))
+        try:
+            with as_model_error("the params"):
+                new = reload(Source(weights[0].tobytes(), source.path))
+        except ModelError as error:
+            raise ValidationError(str(error)) from error
         if (new.input_infos, new.output_infos) != (graph.input_infos, graph.output_infos):
             raise ValidationError("params: the new model has other inputs or outputs")
         return attrs.evolve(new, name=graph.name, version=version)

@@ -1,13 +1,15 @@
 """Reads a model's bytes, and tells its format from them."""
 
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import attrs
 
-from mldev.errors import ModelError
+from mldev.errors import MLDevError, ModelError
 from mldev.graph.limits import MAX_FILE_BYTES, check_limit
 
 Format: TypeAlias = Literal["tflite", "circle", "onnx"]
@@ -22,6 +24,8 @@ _LFS_START = b"version https://git-lfs"
 class Source:
     data: bytes = attrs.field(repr=False)
     path: Path | None = None
+    on_disk: bool = False
+    """The file at `path` holds `data`, which is untrue once the parameters are replaced."""
 
     @property
     def name(self) -> str:
@@ -53,6 +57,19 @@ def read_source(source: FileSource) -> Source:
             kind = "a directory" if path.is_dir() else "a device or pipe"
             raise ModelError(f"expected a model file, got {kind}")
         check_limit("bytes in the file", status.st_size, MAX_FILE_BYTES)
-        return Source(path.read_bytes(), path)
+        return Source(path.read_bytes(), path, on_disk=True)
     except OSError as error:
         raise ModelError(error.strerror or str(error), errno=error.errno) from error
+
+
+@contextlib.contextmanager
+def as_model_error(label: str) -> Iterator[None]:
+    """Turn any failure to load into a `ModelError` that names the source."""
+    try:
+        yield
+    except MLDevError as error:
+        raise ModelError(f"cannot load {label}: {error}", errno=error.errno) from error
+    except Exception as error:
+        # Nothing verifies a FlatBuffer, so damage can surface as almost any exception.
+        cause = f"{type(error).__name__}: {error}"
+        raise ModelError(f"cannot load {label}: it is truncated or damaged ({cause})") from error

@@ -11,13 +11,15 @@ from typing import Any
 import attrs
 import flatbuffers
 import numpy as np
-from circle_schema.v0_10 import circle
+from circle_schema import v0_10
 
 from mldev.errors import ModelError
 from mldev.graph.graph import content_hash
 from mldev.graph.limits import MAX_OPERANDS, MAX_WORKLOADS, check_limit, check_tensor_size
 from mldev.loaders.tflite.operator import UnsupportedError
 from mldev.tensor import MAX_RANK, Array, TensorInfo
+
+circle: Any = v0_10.circle  # Generated code, with no types.
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -58,7 +60,7 @@ class ModelFile:
         self._main = _item(self._model, "Subgraphs", 0)
         self._nb_operands = 0
         check_limit("operator codes", self._model.OperatorCodesLength(), MAX_WORKLOADS)
-        self._operator_names = [
+        self._operator_names: list[str] = [
             _operator_name(code) for code in _items(self._model, "OperatorCodes")
         ]
         self.inputs, self.outputs = self._operands(self._main)
@@ -146,7 +148,7 @@ class ModelFile:
         return (table for one in subgraphs for table in _items(one, field))
 
     def _name_of(self, table: Any) -> str:
-        return self._operator_names[table.OpcodeIndex()]
+        return self._operator_names[int(table.OpcodeIndex())]
 
     def _operands(self, table: Any) -> tuple[list[int], list[int]]:
         self._nb_operands += table.InputsLength() + table.OutputsLength()

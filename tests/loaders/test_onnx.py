@@ -1,0 +1,143 @@
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from mldev.errors import ErrorCode, ModelError, OpError, ValidationError
+from mldev.loaders import load_graph
+
+SAMPLES = np.arange(6, dtype=np.float32).reshape(3, 2)
+
+
+def parse(text, header=""):
+    imports = '["" : 17, "ai.onnx.ml" : 1]'
+    return onnx.parser.parse_model(f"<ir_version: 8, opset_import: {imports} {header}> {text}")
+
+
+def load(text, **options):
+    return load_graph(parse(text).SerializeToString(), backend_options=options)
+
+
+def scaling(factors, header=""):
+    model = parse("g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, w) }", header)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factors), "w"))
+    return model
+
+
+def test_info_comes_from_the_file(tmp_path):
+    text = """g (int64[N, T] ids, float[N, 2] x) => (int64[N, T] a, float[N, 2] b)
+        { a = Neg(ids)  b = Neg(x) }"""
+    onnx.save(parse(text, ", model_version: 12"), tmp_path / "two.onnx")
+    graph = load_graph(tmp_path / "two.onnx", backend_options={"threads": 1})
+    assert (graph.name, graph.version, graph.backend) == ("two", "12", "onnxruntime")
+    assert [(i.name, i.shape) for i in graph.input_infos] == [("ids", (1, None)), ("x", (1, 2))]
+    assert (graph.independent_rows, graph.concurrent) == (False, True)
+    ids, negated = graph.run([np.ones((3, 5), np.int64), SAMPLES], 3)
+    assert ids.tolist() == [[-1] * 5] * 3
+    np.testing.assert_array_equal(negated, -SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs", "expected"),
+    [
+        ("g (float[1, 2] x) => (float[1, 2] y) { y = Neg(x) }", [SAMPLES], -SAMPLES),
+        ("g (float x) => (float y) { y = Neg(x) }", [SAMPLES[:, 0]], -SAMPLES[:, 0]),
+        (
+            "g (float[N, 2] x, float k) => (float[N, 2] y) { y = Mul(x, k) }",
+            [SAMPLES, np.float32([1, 2, 3])],
+            SAMPLES * np.float32([[1], [2], [3]]),
+        ),
+        (
+            "g (float[N, 2] x) => (float y) { y = ReduceSum<keepdims=0>(x) }",
+            [SAMPLES],
+            SAMPLES.sum(axis=1),
+        ),
+        (
+            "g (string[N] x) => (string[N] y) { y = Identity(x) }",
+            [np.array(["a", "é", ""], object)],
+            np.array(["a", "é", ""], object),
+        ),
+    ],
+)
+def test_fixed_axes_scalars_and_text_take_several_batches(text, inputs, expected):
+    (output,) = load(text).run([np.ascontiguousarray(one) for one in inputs], 3)
+    np.testing.assert_array_equal(output, expected, strict=True)
+    assert not np.shares_memory(output, inputs[0])
+
+
+def test_an_unknown_rank_is_found_by_a_trial_run():
+    graph = load(
+        """g (float[N, 2] x) => (float[] y) {
+            s = Shape(x)  keep = Cast<to=9>(s)  t = Compress(s, keep)  y = Reshape(x, t) }"""
+    )
+    np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES, strict=True)
+
+
+def test_zipmap_gives_a_dict_for_each_row():
+    graph = load(
+        """g (float[N, 2] x) => (seq(map(int64, float)) y)
+            { y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 5]>(x) }"""
+    )
+    assert graph.run([SAMPLES], 3)[0][2] == {4: 4.0, 5: 5.0}
+
+
+def test_rows_that_depend_on_the_data_are_never_given_to_another_batch():
+    graph = load(
+        """g (float[1, 2] x) => (float[M] y) { keep = Cast<to=9>(x)
+            flat = Constant<value_ints=[2]>()  k = Reshape(keep, flat)  y = Compress(x, k) }"""
+    )
+    with pytest.raises(OpError) as caught:
+        graph.run([np.float32([[0, 0], [1, 1]])], 2)
+    assert caught.value.code is ErrorCode.INVALID_OUTPUT
+
+
+def test_external_weights(tmp_path):
+    path = tmp_path / "m.onnx"
+    onnx.save(scaling([2, 3]), path, save_as_external_data=True, size_threshold=0, location="w.bin")
+    graph = load_graph(path)
+    np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES * [2, 3])
+    same = graph.with_params(graph.params())
+    np.testing.assert_array_equal(same.run([SAMPLES], 3)[0], SAMPLES * [2, 3])
+    (tmp_path / "w.bin").unlink()
+    with pytest.raises(ModelError, match=r"w\.bin"):
+        load_graph(path)
+
+
+def test_params_are_the_file():
+    first, second = (load_graph(scaling(w).SerializeToString()) for w in ([2, 3], [4, 5]))
+    assert first.version != second.version
+    updated = first.with_params(second.params())
+    np.testing.assert_array_equal(updated.run([SAMPLES], 3)[0], SAMPLES * [4, 5])
+    with pytest.raises(ValidationError, match="params"):
+        first.with_params(bytes(first.wb_size))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"backend": "native"}, 'use backend="onnxruntime"'),
+        ({"backend": "onnx"}, "got 'onnx'"),
+        ({"backend_options": {"rounding": "tflm"}}, "unknown backend option 'rounding'"),
+        ({"backend_options": {"threads": 0}}, "'threads'"),
+        ({"backend_options": {"providers": ["NoSuchProvider"]}}, "NoSuchProvider"),
+    ],
+)
+def test_bad_choices_are_refused_by_name(keywords, message):
+    with pytest.raises(ModelError, match=message):
+        load_graph(scaling([2, 3]).SerializeToString(), **keywords)
+
+
+def test_a_truncated_file_and_an_unsupported_type():
+    with pytest.raises(ModelError, match="onnxruntime refused"):
+        load_graph(scaling([2, 3]).SerializeToString()[:40])
+    with pytest.raises(ModelError, match=r"'y' has the unsupported type seq"):
+        load("g (float[N] x) => (seq(float[N]) y) { y = SequenceConstruct(x) }")
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mldev.loaders.onnx", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ModelError, match=r'pip install "\.\[onnx\]"'):
+        load_graph(scaling([2, 3]).SerializeToString())
