@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mldev.errors import ValidationError
-from mldev.tensor import Array, as_dtype
+from mldev.tensor import Array, TensorInfo, as_dtype
 
-__all__ = ["IOType", "dequantize", "io_type", "quantize"]
+__all__ = ["IOType", "dequantize", "io_type", "quantize", "scales_of"]
 
 _FP8_MAX = 448.0
 _QUIET_BIT = 1 << 22
@@ -99,6 +99,15 @@ def dequantize(array: ArrayLike, scale: ArrayLike = 1.0, zero_point: int = 0) ->
                 stored >= zero, up.astype(np.float32), -np.negative(up).astype(np.float32)
             )
         return np.asarray(steps * _scales(scale))
+
+
+def scales_of(info: TensorInfo) -> Array:
+    """A tensor's scale, or its channels' scales shaped to broadcast against its last axes."""
+    if info.quantized_dimension is None:
+        return np.array(info.scale)
+    # A channel of all-zero weights may have scale 0, and any other scale stores it as well.
+    scales = np.array([scale or 1.0 for scale in info.scales])
+    return scales.reshape(-1, *[1] * (info.rank - 1 - info.quantized_dimension))
 
 
 def _round_and_saturate(quotients: Array, dtype: np.dtype[Any], zero_point: int) -> Array:

@@ -24,6 +24,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
+def shortened(name: str, width: int = 48) -> str:
+    """For a table: converters join the names of fused layers into hundreds of characters."""
+    return name if len(name) <= width else f"{name[: width - 3]}..."
+
+
 def print_line(text: object = "", style: str | None = None) -> None:
     """Print one line on stdout, in a rich style such as "bold" or "red"."""
     console.print(Text(printable(text), style or ""))

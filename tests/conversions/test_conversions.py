@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mldev.conversions import IOType, dequantize, io_type, quantize
+from mldev.conversions import IOType, dequantize, io_type, quantize, scales_of
 from mldev.errors import ValidationError
+from mldev.tensor import TensorInfo
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 # Significand bits, lowest normal exponent, highest finite value.
@@ -121,10 +122,11 @@ def test_shape_is_kept_and_the_result_is_a_new_array(dtype, shape):
     assert not np.shares_memory(back, stored)
 
 
-def test_scales_broadcast():
-    stored = quantize([[1.0, 1.0]], "int8", [0.5, 0.25])
-    assert stored.tolist() == [[2, 4]]
-    assert dequantize(stored, [0.5, 0.25]).tolist() == [[1, 1]]
+def test_scales_broadcast_along_their_axis():
+    scales = scales_of(TensorInfo((1, 2, 2), "int8", [0.5, 0.25], quantized_dimension=1))
+    stored = quantize(np.ones((1, 2, 2)), "int8", scales)
+    assert stored.tolist() == [[[2, 2], [4, 4]]]
+    assert dequantize(stored, scales).tolist() == [[[1, 1], [1, 1]]]
 
 
 def test_types_have_dpdks_numbers():

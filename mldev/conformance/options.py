@@ -1,0 +1,96 @@
+"""The options of `dpdk-test-mldev`. Each refusal names the flag."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from mldev.errors import ValidationError
+
+TESTS = ("device_ops", "model_ops", "inference_ordered", "inference_interleave")
+MAX_MODELS = 8
+
+
+@attrs.frozen
+class FileList:
+    """The files of one model's inference test."""
+
+    model: Path = attrs.field(converter=Path)
+    input: Path = attrs.field(converter=Path)
+    output: Path = attrs.field(converter=Path)
+    reference: Path | None = attrs.field(default=None, converter=attrs.converters.optional(Path))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields = text.split(",")
+        if len(fields) not in (3, 4) or not all(fields):
+            raise ValidationError(
+                f"--filelist: expected model,input,output[,reference], got {text!r}"
+            )
+        return cls(*fields)
+
+
+def parse_models(text: str) -> tuple[Path, ...]:
+    if not all(names := text.split(",")):
+        raise ValidationError(f"--models: expected file names between commas, got {text!r}")
+    return tuple(map(Path, names))
+
+
+def parse_count(flag: str, text: str) -> int:
+    """A decimal number, in which K, M, G and T are powers of 1,024."""
+    match = re.fullmatch(r"(-?[0-9]{1,20})([KMGT]?)", text.upper())
+    if not match or (match[2] and flag != "repetitions"):
+        raise ValidationError(f"--{flag}: expected a whole decimal number, got {text!r}")
+    return int(match[1]) << 10 * ["", *"KMGT"].index(match[2])
+
+
+def _between(low: int, high: int) -> Callable[[object, "attrs.Attribute[int]", int], None]:
+    def check(_: object, field: "attrs.Attribute[int]", value: int) -> None:
+        if type(value) is not int or not low <= value <= high:
+            raise ValidationError(f"--{field.name}: expected {low} to {high}, got {value!r}")
+
+    return check
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """One command line. A test ignores the options that it has no use for."""
+
+    test: str = "device_ops"
+    dev_id: int = attrs.field(default=0, validator=_between(0, 2**15 - 1))
+    socket_id: int = attrs.field(default=-1, validator=_between(-1, 2**15 - 1))
+    models: Sequence[Path] = ()
+    filelist: Sequence[FileList] = ()
+    repetitions: int = attrs.field(default=1, validator=_between(1, 2**64 - 1))
+    burst_size: int = attrs.field(default=1, validator=_between(1, 256))
+    queue_pairs: int = attrs.field(default=1, validator=_between(1, 2**32 - 1))
+    queue_size: int = attrs.field(default=1, validator=_between(1, 2**32 - 1))
+    tolerance: float = 0.0
+    quantized_io: bool = False
+    stats: bool = False
+    debug: bool = False
+    backend: str | None = None
+    backend_options: Mapping[str, Any] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.test not in TESTS:
+            raise ValidationError(f"--test: expected one of {', '.join(TESTS)}, got {self.test!r}")
+        if not 0 <= self.tolerance < math.inf:
+            raise ValidationError(
+                f"--tolerance: expected a percentage of 0 or more, got {self.tolerance}"
+            )
+        if self.test == "model_ops":
+            self._check_files("models", len(self.models), list(self.models))
+        elif self.test != "device_ops":
+            needed = [path for files in self.filelist for path in (files.model, files.input)]
+            self._check_files("filelist", len(self.filelist), needed)
+
+    def _check_files(self, flag: str, count: int, paths: list[Path]) -> None:
+        if not 1 <= count <= MAX_MODELS:
+            raise ValidationError(f"--{flag}: {self.test} needs 1 to {MAX_MODELS}, got {count}")
+        for path in paths:
+            if not Path(path).is_file():
+                raise ValidationError(f"--{flag}: there is no file {path}")
