@@ -57,6 +57,24 @@ class FullyConnectedQueueDescriptor(WeightedQueueDescriptor):
         layer = formats.layer(partial(fully_connected, input_shape=rows), weights, bias)
         return layer if rows == formats.input.shape else lambda x: layer(x.reshape(-1, *rows))
 
+    def prepare(self, info: WorkloadInfo) -> Kernel:
+        formats, bias = self.formats(info), info.constant(2)
+        has_variable_bias = bias is None and len(info.input_infos) == 3
+        if info.constant(1) is not None or has_variable_bias or formats.is_hybrid:
+            return super().prepare(info)
+        # Converters write the product of two activations this way.
+        outputs, depth = formats.weights.shape
+        matrices = attrs.evolve(
+            formats,
+            input=formats.input.replace(shape=(formats.input.nb_elements // depth, depth)),
+            weights=formats.weights.replace(shape=(depth, outputs), quantized_dimension=1),
+            output=formats.output.replace(shape=(formats.input.nb_elements // depth, outputs)),
+        )
+        multiply = batch_matmul(matrices, None if bias is None else bias.ravel())
+        return lambda x, weights, *_: (
+            multiply(x.reshape(len(x), -1, depth), weights.mT).reshape(-1, *formats.output.shape),
+        )
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class BatchMatMulQueueDescriptor(BuiltinQueueDescriptor):

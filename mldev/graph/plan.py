@@ -35,6 +35,9 @@ class Plan:
         computed = [index for workload in network.workloads for index in workload.outputs]
         sizes = [network.tensors[index].size for index in (*network.inputs, *computed)]
         self._sub_batch = max(1, SUB_BATCH_BYTES // max([1, *sizes]))
+        # glibc returns freed blocks to the system until it has seen a larger one freed, and every
+        # run would then fault its tensors' pages in anew. This one is never touched.
+        np.empty(2 * SUB_BATCH_BYTES, np.uint8)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Compute the outputs. Every array has the private leading axis that counts samples.

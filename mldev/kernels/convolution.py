@@ -22,6 +22,9 @@ _BAND_ROWS = 4
 # Narrower products than this cannot fill BLAS's registers.
 _FEWEST_COLUMNS = 64
 _TILE_COLUMNS = 256
+# With this few outputs, packing the windows costs BLAS more than multiplying them. It skips the
+# packing for small products, so those are cut into panels.
+_PANEL_OUTPUTS = range(5, 65)
 
 
 def convolution(
@@ -126,10 +129,7 @@ class _Convolution:
             (sums.shape[2], down.stride * row),
         )
         flat = patches.reshape(len(planes), self.matrix.shape[2], -1)
-        return [
-            *calls,
-            partial(np.matmul, self.matrix[groups], flat, sums.reshape(*sums.shape[:2], -1)),
-        ]
+        return calls + _products(self.matrix[groups], flat, sums.reshape(*sums.shape[:2], -1))
 
     def _multiply_by_rows(self, planes: Array, groups: slice, sums: Array) -> list[Call]:
         """Write out windows across only. Those down then overlap in memory, and need no copy."""
@@ -158,7 +158,7 @@ class _Convolution:
             # A block is several rows of one channel, or one row of several channels.
             blocked = sums[:, :, start:stop].swapaxes(1, 2).reshape(nb_groups, blocks, -1, columns)
             weights = self.band[groups, np.newaxis, : blocked.shape[2], :depth]
-            calls.append(partial(np.matmul, weights, windows, blocked))
+            calls += _products(weights, windows, blocked)
         return calls
 
     def _gather(self, planes: Array, *axes: tuple[int, int]) -> tuple[Array, list[Call]]:
@@ -179,6 +179,19 @@ class _Convolution:
         if codes is not floats:
             calls.append(partial(floats.__setitem__, ..., codes))
         return floats, calls
+
+
+def _products(weights: Array, windows: Array, sums: Array) -> list[Call]:
+    columns = sums.shape[-1]
+    if weights.shape[-2] not in _PANEL_OUTPUTS or columns < 4 * _FEWEST_COLUMNS:
+        return [partial(np.matmul, weights, windows, sums)]
+    whole = columns - columns % _FEWEST_COLUMNS
+    panels = [
+        one[..., :whole].reshape(*one.shape[:-1], -1, _FEWEST_COLUMNS).swapaxes(-3, -2)
+        for one in (windows, sums)
+    ]
+    rest = _products(weights, windows[..., whole:], sums[..., whole:]) if whole < columns else []
+    return [partial(np.matmul, weights[..., np.newaxis, :, :], *panels), *rest]
 
 
 def _column(channels: slice, values: Array) -> Array:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from mldev.kernels.epilogue import Epilogue, FloatEpilogue
+from mldev.kernels.fixed_point import activation_range
 from mldev.kernels.program import TILE_BYTES, Call, Program, even_slices, run_programs, scratch
 from mldev.kernels.weighted import HYBRID_MAGNITUDE, Arithmetic, Formats, Layer, exact_float_type
 from mldev.tensor import Array, TensorInfo
@@ -27,20 +28,28 @@ def fully_connected(arithmetic: Arithmetic, input_shape: tuple[int, ...]) -> Lay
     return run_programs(program, arithmetic.output_dtype)
 
 
-def batch_matmul(formats: Formats) -> Layer:
-    """`left @ right`, for operands of one rank. `formats.weights` describes the right one."""
+def batch_matmul(formats: Formats, bias: Array | None = None) -> Layer:
+    """`left @ right + bias` for operands of one rank, both of which may vary between samples.
+
+    `formats.weights` describes the right one.
+    """
     left, right, output = formats.input, formats.weights, formats.output
     if right.dtype.kind == "f":
-        return np.matmul
+        if bias is None and formats.activation is None:
+            return np.matmul
+        bounds = activation_range(formats.activation, output)
+        return _product(formats, output.dtype, FloatEpilogue(bias, *bounds))
+    if bias is None:
+        bias = np.zeros(output.shape[-1], np.int8)
     if formats.is_hybrid:
         dtype = exact_float_type(left.shape[-1] * HYBRID_MAGNITUDE * _magnitude(right))
         product = _product(formats, dtype, FloatEpilogue())
-        return formats.hybrid(product, np.zeros(output.shape[-1], np.float32))
+        return formats.hybrid(product, bias)
     bound = left.shape[-1] * _magnitude(left) * _magnitude(right)
     if output.dtype == np.int32:
         # LiteRT gives the products of the raw codes here.
         return lambda x, y: np.matmul(x, y, dtype=np.float64).astype(np.int64).astype(np.int32)
-    epilogue = formats.requantizer(np.zeros(1, np.int64), np.full(1, float(bound)))
+    epilogue = formats.requantizer(bias.astype(np.int64), np.full(len(bias), float(bound)))
     return _product(formats, exact_float_type(bound), epilogue)
 
 

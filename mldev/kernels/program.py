@@ -17,8 +17,11 @@ from mldev.tensor import Array
 
 Call: TypeAlias = Callable[[], object]
 
-TILE_BYTES = 768 << 10
-"""A layer works through its tensors in tiles that need about this much memory, to stay in L2."""
+TILE_BYTES = 3 << 20
+"""A layer works through its tensors in tiles that need about this much memory.
+
+Smaller ones would fit L2, but make the calls so short that engines queue for the GIL.
+"""
 
 _ALIGNMENT = 64
 # Untouched pages cost nothing, and a roomy start lets all layers share the same hot lines.

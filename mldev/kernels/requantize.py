@@ -19,6 +19,8 @@ Rounding: TypeAlias = Literal["double", "wide", "float"]
 
 _EXACT_FLOAT64 = 2.0**53
 _CHANNELS_PER_CHECK = 64
+# A proof takes about 10 us a channel at load. In a wider layer, the sums dwarf what it would save.
+_MOST_PROVED_FOR_SPEED = 512
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -72,8 +74,9 @@ class Requantization:
 def requantizer(rule: Requantization) -> Epilogue:
     """The quickest epilogue that equals `rule.exact` for every sum within the bounds."""
     totals = rule.bound + np.abs(rule.bias.astype(np.float64))
-    # Twice the ratio covers the reference's left shift, which must not wrap.
+    # The margins cover the multiplier's rounding, and the sum's.
     largest = float((totals * rule.ratio).max()) * 1.001 + rule.offset + 2
+    # The reference wraps in int32, and first shifts left by up to twice the ratio.
     if 2 * largest >= 2**31 or (rule.rounding == "double" and totals.max() >= 2**31):
         return _IntegerEpilogue(rule)
     steps = _float_steps(rule) if rule.rounding == "float" else _fixed_point_steps(rule)
@@ -84,7 +87,9 @@ def requantizer(rule: Requantization) -> Epilogue:
 
 def _float_steps(rule: Requantization) -> list[Step]:
     line = _line(rule.ratio, rule.bias, 0.5 + rule.offset)
-    if rule.is_one_sided and _agrees_at_every_level(rule, line, np.arange(len(rule.ratio))):
+    channels = np.arange(len(rule.ratio))
+    is_worth_proving = rule.is_one_sided and len(channels) <= _MOST_PROVED_FOR_SPEED
+    if is_worth_proving and _agrees_at_every_level(rule, line, channels):
         return line
     # round(t) is trunc(2 * t) / 2 with ties away from zero, and doubling is exact.
     doubled = [Step(np.add, rule.bias), Step(np.multiply, 2 * rule.ratio), Step(np.trunc)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from mldev.kernels.epilogue import Epilogue, FloatEpilogue
 from mldev.kernels.fixed_point import activation_range
-from mldev.kernels.hybrid import quantize_dynamically
+from mldev.kernels.hybrid import for_each_row, quantize_dynamically
 from mldev.kernels.requantize import Requantization, Rounding, requantizer
 from mldev.tensor import Array, TensorInfo
 
@@ -96,6 +96,7 @@ class Formats:
         def run(x: Array, *others: Array) -> Array:
             codes, scales = quantize_dynamically(x, self.hybrid_axes, self.hybrid_asymmetric)
             result = sum_products(codes, *others)
+            scales = for_each_row(scales, result)
             if is_per_tensor:
                 result *= scales * weight_scales[0]
             else:

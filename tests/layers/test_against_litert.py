@@ -74,9 +74,11 @@ def test_fully_connected_from_uint8_to_int16(rng):
     "layer", [layers.convolution, layers.fully_connected, layers.transpose_convolution]
 )
 def test_weights_that_are_inputs(rng, layer, number_format):
-    for _ in range(4):
+    for _ in range(10):
         op = layer(rng, number_format)
         op.inputs[1].data = None
+        if layer is not layers.transpose_convolution and op.inputs[2] and pick(rng, False, True):
+            op.inputs[2].data = None
         check(rng, op)
 
 

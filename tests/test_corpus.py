@@ -1,0 +1,81 @@
+"""Real models through queue pairs, against their expected results and LiteRT's every tensor."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+
+import mldev
+from mldev.loaders import load_graph
+from mldev.loaders.tflite.operators import OPERATORS
+from support import tflite
+from support.corpus import Expected, acceptable_to_litert, model_paths
+
+SUPPORTED = pytest.mark.parametrize("path", model_paths("core", "wide"), ids=lambda path: path.stem)
+
+# A rounding error before a hybrid layer can move one of its 8-bit inputs by a whole step.
+TOLERANCES = {"kws_ref_model_float32": 2e-2}
+
+
+@SUPPORTED
+async def test_expected_results_alone_and_merged(path):
+    expected = Expected(path)
+    cases = [*range(len(expected.inputs))]
+    async with mldev.Device() as device:
+        model = await device.deploy(path)
+        queue_pair = device.queue_pairs[0]
+        for burst in [*([case] for case in cases), (cases * 2)[: model.info.max_batches]]:
+            ops = [mldev.Op(model, *expected.inputs[case], user=case) for case in burst]
+            await queue_pair.enqueue_burst(ops)
+            for op in await queue_pair.dequeue_burst(len(ops), min_ops=len(ops)):
+                expected.check(op.user, op.outputs)
+            assert len({op.started_at for op in ops}) == 1, "the burst was not one run"
+
+
+def fresh_inputs(rng, path):
+    """Stored cases with their values shuffled, so that indices and ranges stay valid."""
+    first = Expected(path).inputs[0]
+    return [rng.permutation(array.ravel()).reshape(array.shape) for array in first]
+
+
+def cancellation_noise(tensors, source, result):
+    """One float32 step of the input, relative to the result. A mean of centred data is all noise."""
+    if source not in tensors or tensors[source].dtype.kind != "f":
+        return 0
+    largest_in, largest_out = (np.abs(tensors[index]).max() for index in (source, result))
+    return np.finfo(np.float32).eps * largest_in / largest_out if largest_out else 0
+
+
+@SUPPORTED
+def test_every_tensor_equals_litert(path):
+    inputs = fresh_inputs(np.random.default_rng(0), path)
+    expected = tflite.reference_tensors(acceptable_to_litert(path), inputs)
+    graph = load_graph(path)
+    traced = {record.tensor_index: record.value for record in graph.trace(inputs, 1)}
+    for workload in graph.workloads:
+        for index in workload.outputs:
+            tolerance = TOLERANCES.get(path.stem, 1e-4)
+            if traced[index].dtype.kind == "f":
+                tolerance += cancellation_noise(expected, workload.inputs[0], index)
+            tflite.assert_same(traced[index], expected[index], tolerance, workload.name)
+
+
+def operator_names(path):
+    builtin = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    used = {op.opcodeIndex for graph in model.subgraphs for op in graph.operators}
+    return {
+        code.customCode.decode()
+        if code.customCode
+        else builtin[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        for code in map(model.operatorCodes.__getitem__, used)
+    }
+
+
+@pytest.mark.parametrize("path", model_paths("beyond"), ids=lambda path: path.stem)
+async def test_refusals_name_every_missing_operator(path):
+    missing = operator_names(path) - OPERATORS.keys()
+    assert missing
+    async with mldev.Device() as device:
+        with pytest.raises(mldev.ModelError) as refusal:
+            await device.load(path)
+    assert {name for name in missing if name not in str(refusal.value)} == set()
