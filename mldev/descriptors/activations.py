@@ -13,8 +13,8 @@ from mldev.descriptors.rules import Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor
 from mldev.kernels import activations, normalization
 from mldev.kernels.elementwise import EIGHT_BIT, FLOAT, QUANTIZED, Operation
+from mldev.kernels.layout import Function
 from mldev.kernels.normalization import AlongAxis
-from mldev.kernels.tables import Function
 from mldev.tensor import TensorInfo
 
 
@@ -68,6 +68,11 @@ class PreluQueueDescriptor(ElementwiseQueueDescriptor):
 
     def chosen_operation(self, info: WorkloadInfo) -> Operation:
         return activations.prelu(info.constant(1))
+
+    def validate_inputs_match(self, tensors: Sequence[TensorInfo]) -> None:
+        """The slopes count as weights, so those of int16 data are int8."""
+        dtype = tensors[0].dtype
+        self.validate_data_types(tensors[1], ["int8" if dtype == np.int16 else dtype], "slopes")
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
         if self.broadcast_shape(*shapes) != shapes[0]:

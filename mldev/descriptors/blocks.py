@@ -12,7 +12,7 @@ from mldev.descriptors.rules import Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, in_shape, integers, pairs
 from mldev.kernels import blocks
 from mldev.kernels.blocks import Margins
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 
 
 @attrs.frozen(eq=False)
@@ -88,9 +88,8 @@ class SpaceToBatchNdQueueDescriptor(_BatchBlocksQueueDescriptor):
     def function(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos
         margins = self.all_margins(source.shape, "pad_list", self.pad_list)
-        return in_shape(
-            lambda x: blocks.space_to_batch(x, self.block_shape, margins, output.zero_point),
-            output.shape,
+        return lambda x: blocks.space_to_batch(
+            blocks.pad(x, margins, output.zero_point), self.block_shape, output.shape
         )
 
 
@@ -110,8 +109,9 @@ class BatchToSpaceNdQueueDescriptor(_BatchBlocksQueueDescriptor):
         return shape
 
     def function(self, info: WorkloadInfo) -> Function:
-        crops = self.all_margins(info.input_infos[0].shape, "crops", self.crops)
-        return lambda x: blocks.batch_to_space(x, self.block_shape, crops)
+        shape = info.output_infos[0].shape
+        crops = self.all_margins(shape, "crops", self.crops)
+        return lambda x: blocks.batch_to_space(x, self.block_shape, crops, shape)
 
 
 @attrs.frozen(eq=False)

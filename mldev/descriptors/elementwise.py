@@ -13,7 +13,7 @@ from mldev.descriptors.typed import Shape, TypedQueueDescriptor, with_shape
 from mldev.kernels import binary, elementwise
 from mldev.kernels.elementwise import FLOAT, QUANTIZED, Operands, Operation
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.kernels.unary import UNARY
 from mldev.tensor import TensorInfo
 
@@ -92,7 +92,8 @@ class ElementwiseBinaryQueueDescriptor(ElementwiseQueueDescriptor):
 
     def chosen_operation(self, info: WorkloadInfo) -> Operation:
         tensors = (*info.input_infos, *info.output_infos)
-        if self.pot_scale_int16 and all(x.dtype == np.int16 and x.scales for x in tensors):
+        shifts = self.pot_scale_int16 and self.rounding == "litert"
+        if shifts and all(x.dtype == np.int16 and x.scales for x in tensors):
             exponents = [binary.power_of_two(tensor.scale) for tensor in tensors]
             known = [exponent for exponent in exponents if exponent is not None]
             if len(known) == len(tensors) and max(known[:2]) == known[2]:

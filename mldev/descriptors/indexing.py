@@ -11,7 +11,7 @@ from mldev.descriptors.rules import Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, in_shape, integer, with_shape
 from mldev.kernels import indexing
 from mldev.kernels.elementwise import INDEX
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 
@@ -96,14 +96,12 @@ class GatherNdQueueDescriptor(_IndexedQueueDescriptor):
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
         shape, indices = shapes
-        if not indices or indices[-1] > len(shape):
+        if not indices or not 0 < indices[-1] <= len(shape):
             self.refuse(f"indices of shape {indices} do not suit data of shape {shape}")
         return (*indices[:-1], *shape[indices[-1] :])
 
     def function(self, info: WorkloadInfo) -> Function:
-        source, indices = info.input_infos
-        take = indexing.gather_nd(source.shape, indices.shape[-1])
-        return in_shape(take, info.output_infos[0].shape)
+        return indexing.gather_nd
 
 
 @attrs.frozen(eq=False)

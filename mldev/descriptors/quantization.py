@@ -8,7 +8,7 @@ from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.typed import TypedQueueDescriptor
 from mldev.kernels import quantization
 from mldev.kernels.elementwise import NUMERIC, QUANTIZED
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import TensorInfo
 
 _REAL = ("float32", "float16")

@@ -16,7 +16,7 @@ from mldev.descriptors.typed import (
 )
 from mldev.kernels import reductions
 from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 
@@ -52,7 +52,7 @@ class ReduceQueueDescriptor(TypedQueueDescriptor):
         if any(map(uses_scales, tensors)):
             self.validate_scales(info)
             if self.operation in ("max", "min"):
-                self.validate_quantization_space(*tensors[:2])
+                self.validate_quantization_space(tensors[0], tensors[1])
 
     def function(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos

@@ -8,7 +8,7 @@ from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, integers
 from mldev.kernels import resize
 from mldev.kernels.elementwise import FLOAT, QUANTIZED
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 
 _METHODS = {"bilinear": resize.bilinear, "nearest_neighbor": resize.nearest_neighbor}
 

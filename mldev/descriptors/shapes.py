@@ -10,7 +10,7 @@ import numpy as np
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.rules import Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, integer, integers
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.rules import ONE_OR_MORE, Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, integer, integers, with_shape
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 
@@ -76,7 +76,7 @@ class StridedSliceQueueDescriptor(TypedQueueDescriptor):
         self.validate_length("end", self.end, len(self.begin))
         self.validate_length("stride", self.stride, len(self.begin))
         try:
-            return np.broadcast_to(False, (1, *shapes[0]))[self._index()].shape[1:]
+            return tuple(np.broadcast_to(False, (1, *shapes[0]))[self._index()].shape[1:])
         except (IndexError, ValueError):
             self.refuse(f"{list(self._index()[1:])} is no valid index for shape {shapes[0]}")
 
@@ -154,7 +154,7 @@ class StackQueueDescriptor(TypedQueueDescriptor):
 
     def function(self, info: WorkloadInfo) -> Function:
         (output,) = info.output_infos
-        before = (slice(None),) * (self.resolve_axis(self.axis, output.rank) + 1)
+        before: tuple[Any, ...] = (slice(None),) * (self.resolve_axis(self.axis, output.rank) + 1)
 
         def stack(*arrays: Array) -> Array:
             result = np.empty((max(map(len, arrays)), *output.shape), output.dtype)

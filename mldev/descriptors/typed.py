@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.rules import BuiltinQueueDescriptor, Count
 from mldev.errors import ValidationError
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import TensorInfo
 
 Shape: TypeAlias = tuple[int, ...]

@@ -14,8 +14,6 @@ from mldev.kernels.elementwise import (
     QUANTIZED,
     Operands,
     Operation,
-    float32_ratio,
-    rescaler,
 )
 from mldev.kernels.fixed_point import (
     ACTIVATION_BOUNDS,
@@ -24,7 +22,8 @@ from mldev.kernels.fixed_point import (
     rescale,
     rounding_shift,
 )
-from mldev.kernels.tables import Function, saturate
+from mldev.kernels.layout import Function, in_pieces
+from mldev.kernels.tables import saturate
 from mldev.kernels.unary import precisely, sampled
 from mldev.tensor import Array
 
@@ -57,14 +56,18 @@ def _bounded(name: str) -> Operation:
         source = operands.inputs[0]
         if name == "relu6" and operands.rounding == "tflm":
             return lambda x: x.clip(*activation_range(name, source))
-        finish = rescaler(float32_ratio(source.scale, operands.output.scale))
+        finish = operands.to_output(source.scale)
         return attrs.evolve(operands, activation=name).on_steps(finish)
 
     types = QUANTIZED if name in ("relu", "relu6") else EIGHT_BIT
     return Operation((*FLOAT, *types), lambda x: x.clip(low, high), quantized)
 
 
-def _leak(x: Array, alpha: Array) -> Array:
+def _any_leak(x: Array, alpha: Array) -> Array:
+    return np.where(x >= 0, x, x * alpha)
+
+
+def _finite_leak(x: Array, alpha: Array) -> Array:
     result: Array = x.clip(-_INFINITY, _ZERO) * alpha
     result += x.clip(_ZERO, _INFINITY)
     return result
@@ -76,8 +79,10 @@ def _gentle_leak(x: Array, alpha: Array) -> Array:
 
 
 def _leak_for(alpha: Array | None) -> Function:
-    """Slopes of at most 1 take two passes in place of four. A slope of 0 would spoil infinity."""
-    return _gentle_leak if alpha is not None and np.all((alpha <= 1) & (alpha != 0)) else _leak
+    """The quickest form that is exact for these slopes. A slope of 0 turns infinity into NaN."""
+    if alpha is None or not np.isfinite(alpha).all():
+        return _any_leak
+    return _gentle_leak if np.all((alpha <= 1) & (alpha != 0)) else _finite_leak
 
 
 def leaky_relu(alpha: float) -> Operation:
@@ -85,8 +90,8 @@ def leaky_relu(alpha: float) -> Operation:
 
     def quantized(operands: Operands) -> Function:
         scale = operands.inputs[0].scale
-        above = rescaler(float32_ratio(scale, operands.output.scale))
-        below = rescaler(float32_ratio(scale * float(slope), operands.output.scale))
+        above = operands.to_output(scale)
+        below = operands.to_output(scale * float(slope))
         return operands.on_steps(lambda x: np.where(x >= 0, above(x), below(x)))
 
     return Operation((*FLOAT, *QUANTIZED), partial(_leak_for(slope), alpha=slope), quantized)
@@ -97,14 +102,14 @@ def prelu(alpha: Array | None) -> Operation:
 
     def quantized(operands: Operands) -> Function:
         scale, alpha_scale = (tensor.scale for tensor in operands.inputs)
-        above, below = rescaler(operands.ratio(scale)), rescaler(operands.ratio(scale, alpha_scale))
+        above, below = operands.to_output(scale), operands.to_output(scale * alpha_scale)
         return operands.on_steps(lambda x, slope: np.where(x >= 0, above(x), below(x * slope)))
 
     return Operation((*FLOAT, *QUANTIZED), _leak_for(alpha), quantized)
 
 
 def _hard_swish(x: Array) -> Array:
-    result = x + _THREE
+    result: Array = x + _THREE
     result.clip(_ZERO, _SIX, out=result)
     result *= x
     result /= _SIX
@@ -112,15 +117,15 @@ def _hard_swish(x: Array) -> Array:
 
 
 def _int16_multiplier(ratio: float) -> tuple[int, int]:
-    multiplier, exponent = map(int, quantize_multiplier(ratio))
+    multiplier, exponent = map(int, quantize_multiplier(np.float32(ratio)))
     return min((multiplier + 2**15) >> 16, 2**15 - 1), exponent
 
 
 def _quantized_hard_swish(operands: Operands) -> Function:
     """TFLite computes it in 16-bit fixed point, from the input shifted up by 7 bits."""
     fine_scale = operands.inputs[0].scale / 128
-    multiplier, exponent = _int16_multiplier(float32_ratio(fine_scale, operands.output.scale))
-    gate_multiplier, gate_exponent = _int16_multiplier(float32_ratio(fine_scale, 3 / 32768))
+    multiplier, exponent = _int16_multiplier(fine_scale / operands.output.scale)
+    gate_multiplier, gate_exponent = _int16_multiplier(fine_scale / (3 / 32768))
 
     def formula(x: Array) -> Array:
         fine = x << 7
@@ -136,7 +141,7 @@ def _quantized_hard_swish(operands: Operands) -> Function:
 
 def _gelu(coefficients: tuple[float, ...], x: Array) -> Array:
     square = x * x
-    result = square * -coefficients[0]
+    result: Array = square * -coefficients[0]
     for coefficient in coefficients[1:-1]:
         result -= coefficient
         result *= square
@@ -144,15 +149,18 @@ def _gelu(coefficients: tuple[float, ...], x: Array) -> Array:
     result *= x
     np.exp(result, out=result)
     result += 1
-    return np.divide(x, result, out=result)
+    np.divide(x, result, out=result)
+    return result
 
 
 def _gelu_by_erfc(x: Array) -> Array:
-    return 0.5 * x * precisely(np.vectorize(math.erfc))(x * -math.sqrt(0.5))  # type: ignore[no-any-return]
+    result: Array = 0.5 * x * precisely(np.vectorize(math.erfc))(x * -math.sqrt(0.5))
+    return result
 
 
 def _gelu_by_tanh(x: Array) -> Array:
-    return 0.5 * x * (1 + precisely(np.tanh)(_GELU_GAIN * (x + _GELU_CUBIC * x * x * x)))  # type: ignore[no-any-return]
+    result: Array = 0.5 * x * (1 + precisely(np.tanh)(_GELU_GAIN * (x + _GELU_CUBIC * x * x * x)))
+    return result
 
 
 def _elu(x: Array, expm1: Function = np.expm1) -> Array:
@@ -222,18 +230,21 @@ def _quantized_tanh(operands: Operands) -> Function:
     return sampled(precisely(np.tanh), operands)
 
 
-_ALL = (*FLOAT, *QUANTIZED)
+_REAL = (*FLOAT, *EIGHT_BIT)
 
 ACTIVATIONS = {
     **{name: _bounded(name) for name in ACTIVATION_BOUNDS if name},
     "elu": Operation(
         (*FLOAT, "int8"), _elu, partial(sampled, partial(_elu, expm1=precisely(np.expm1)))
     ),
-    "gelu": Operation(_ALL, partial(_gelu, _GELU_EXACT), partial(sampled, _gelu_by_erfc)),
-    "gelu_tanh": Operation(
-        _ALL, partial(_gelu, _GELU_APPROXIMATE), partial(sampled, _gelu_by_tanh)
+    # There is no int16 GELU: TFLite's table depends on the last bit of the C library's erfc.
+    "gelu": Operation(
+        _REAL, in_pieces(partial(_gelu, _GELU_EXACT)), partial(sampled, _gelu_by_erfc)
     ),
-    "hard_swish": Operation((*FLOAT, *EIGHT_BIT), _hard_swish, _quantized_hard_swish),
-    "logistic": Operation(_ALL, _logistic, _quantized_logistic),
-    "tanh": Operation(_ALL, np.tanh, _quantized_tanh),
+    "gelu_tanh": Operation(
+        _REAL, in_pieces(partial(_gelu, _GELU_APPROXIMATE)), partial(sampled, _gelu_by_tanh)
+    ),
+    "hard_swish": Operation(_REAL, _hard_swish, _quantized_hard_swish),
+    "logistic": Operation((*_REAL, "int16"), _logistic, _quantized_logistic),
+    "tanh": Operation((*_REAL, "int16"), np.tanh, _quantized_tanh),
 }

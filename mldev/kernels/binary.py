@@ -13,12 +13,11 @@ from mldev.kernels.elementwise import (
     QUANTIZED,
     Operands,
     Operation,
-    float32_ratio,
     refuse_where,
     rescaler,
 )
 from mldev.kernels.fixed_point import high_multiply, quantize_multiplier, rounding_shift
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.kernels.transcendental import bit_length, reciprocal
 from mldev.tensor import Array
 
@@ -37,7 +36,7 @@ def _on_common_scale(operands: Operands, headroom: int) -> tuple[Function, Funct
 def _sum(combine: Function, operands: Operands) -> Function:
     headroom = 20 if operands.output.dtype.itemsize == 1 else 15
     left, right, scale = _on_common_scale(operands, headroom)
-    finish = rescaler(scale / operands.output.scale)
+    finish = operands.to_output(scale)
     return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))))
 
 
@@ -58,19 +57,20 @@ def _shifted_sum(combine: Function, operands: Operands) -> Function:
 
 def _squared_difference(operands: Operands) -> Function:
     left, right, scale = _on_common_scale(operands, 7)
-    finish = rescaler(scale * scale / operands.output.scale)
+    finish = operands.to_output(scale * scale)
     return operands.on_steps(lambda a, b: finish(np.square(left(a) - right(b))))
 
 
 def _product(operands: Operands) -> Function:
-    finish = rescaler(operands.ratio(*(tensor.scale for tensor in operands.inputs)))
+    finish = operands.to_output(math.prod(tensor.scale for tensor in operands.inputs))
     return operands.on_steps(lambda a, b: finish(a * b))
 
 
 def _quotient(operands: Operands) -> Function:
     dividend, divisor = operands.inputs
-    ratio = float32_ratio(dividend.scale, divisor.scale * operands.output.scale)
-    multiplier, exponent = quantize_multiplier(ratio)
+    multiplier, exponent = quantize_multiplier(
+        dividend.scale / (divisor.scale * operands.output.scale)
+    )
 
     def divide(a: Array, b: Array) -> Array:
         a = np.where(b < 0, -a, a)
@@ -78,7 +78,9 @@ def _quotient(operands: Operands) -> Function:
         headroom = 31 - bit_length(np.where(a < 0, ~a, a))
         unscaled = high_multiply(high_multiply(a << headroom, inverse), multiplier)
         bits = length - 1 + headroom - exponent
-        return rounding_shift(unscaled << np.clip(-bits, 0, 31), np.clip(bits, 0, 62))
+        # TFLite's shift count can leave 0 to 31. Its processors then wrap it, and round wrongly.
+        wrapped = (unscaled >> (bits & 31)) + (unscaled >= 0)
+        return np.where(bits == bits & 31, rounding_shift(unscaled, bits & 31), wrapped)
 
     return operands.on_steps(divide)
 
@@ -115,6 +117,9 @@ def _whole_power(operands: Operands) -> Callable[[Array], None] | None:
 
 
 def _comparison(compare: Function, operands: Operands) -> Function:
+    ordering = compare not in (np.equal, np.not_equal)
+    if ordering and operands.inputs[0].dtype == np.int16:
+        return compare  # TFLite orders int16 by stored values.
     left, right = (rescaler(tensor.scale) for tensor in operands.inputs)
     left_zero, right_zero = (tensor.zero_point for tensor in operands.inputs)
     return lambda a, b: compare(
@@ -149,7 +154,7 @@ SHIFTED_SUMS = {
     for name, combine in (("add", np.add), ("sub", np.subtract))
 }
 
-COMPARISONS = {
+COMPARISONS: dict[str, Operation] = {
     compare.__name__: Operation(types, compare, partial(_comparison, compare))
     for types, functions in (
         ((*NUMERIC, "bool"), (np.equal, np.not_equal)),

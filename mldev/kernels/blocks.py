@@ -12,6 +12,8 @@ from mldev.tensor import Array
 Margins: TypeAlias = Sequence[tuple[int, int]]
 """`(before, after)` for each axis of the declared shape."""
 
+_SMALL_BLOCK = 16
+
 
 def grown(shape: Sequence[int], margins: Margins, sign: int = 1) -> tuple[int, ...]:
     return tuple(size + sign * sum(pair) for size, pair in zip(shape, margins, strict=True))
@@ -26,30 +28,36 @@ def pad(x: Array, margins: Margins, value: ArrayLike) -> Array:
     """`value` is one number, or one for each sample."""
     values = np.reshape(value, (-1, *[1] * len(margins)))
     shape = grown(x.shape[1:], margins)
-    result = np.empty((max(len(x), len(values)), *shape), x.dtype)
+    result = np.empty_like(x, shape=(max(len(x), len(values)), *shape))
     result[...] = values
     result[_interior(shape, margins)] = x
     return result
 
 
-def space_to_batch(x: Array, block: Sequence[int], margins: Margins, value: int) -> Array:
-    """The results have the right order but another shape."""
-    padded, count = pad(x, margins, value), len(block)
-    spatial = zip(padded.shape[2:], block, strict=False)
-    split = [part for size, side in spatial for part in (size // side, side)]
-    blocks = padded.reshape(*padded.shape[:2], *split, math.prod(padded.shape[2 + count :]))
-    last = 2 + 2 * count
-    return blocks.transpose(0, *range(3, last, 2), 1, *range(2, last, 2), last)
+def _paired(space: Array, batch: Array, block: Sequence[int]) -> tuple[Array, Array]:
+    """Views of the two arrangements in which the same elements have the same index."""
+    count = len(block)
+    spatial, rest = batch.shape[2 : 2 + count], batch.shape[2 + count :]
+    woven = [size for pair in zip(spatial, block, strict=True) for size in pair]
+    blocks = space.reshape(*space.shape[:2], *woven, *rest)
+    offsets = np.moveaxis(blocks, range(3, 2 + 2 * count, 2), range(1, 1 + count))
+    return offsets, batch.reshape(offsets.shape)
 
 
-def batch_to_space(x: Array, block: Sequence[int], crops: Margins) -> Array:
-    count, batch = len(block), x.shape[1] // math.prod(block)
-    spatial, rest = x.shape[2 : 2 + count], x.shape[2 + count :]
-    blocks = x.reshape(len(x), *block, batch, *spatial, math.prod(rest))
-    woven = [axis for i in range(count) for axis in (count + 2 + i, 1 + i)]
-    shape = (batch, *(size * side for size, side in zip(spatial, block, strict=True)), *rest)
-    whole = blocks.transpose(0, count + 1, *woven, 2 * count + 2).reshape(len(x), *shape)
-    return whole[_interior(shape, crops)]
+def space_to_batch(padded: Array, block: Sequence[int], shape: Sequence[int]) -> Array:
+    result = np.empty_like(padded, shape=(len(padded), *shape))
+    source, target = _paired(padded, result, block)
+    # With the batch innermost in memory, a small block would be NumPy's inner loop.
+    for offset in np.ndindex(*block if math.prod(block) <= _SMALL_BLOCK else ()):
+        target[:, *offset] = source[:, *offset]
+    return result
+
+
+def batch_to_space(x: Array, block: Sequence[int], crops: Margins, shape: Sequence[int]) -> Array:
+    whole = np.empty_like(x, shape=(len(x), *grown(shape, crops)))
+    target, source = _paired(whole, x, block)
+    target[...] = source
+    return whole[_interior(whole.shape[1:], crops)]
 
 
 def swap_space_and_depth(x: Array, rows: int, columns: int, block: int, to_depth: bool) -> Array:

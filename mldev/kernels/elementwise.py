@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsFloat
 
 import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
 from mldev.kernels.fixed_point import activation_range, quantize_multiplier, rescale
-from mldev.kernels.tables import Function, tabulate, tabulate_pairs
+from mldev.kernels.layout import Function
+from mldev.kernels.tables import tabulate, tabulate_pairs
 from mldev.tensor import Array, TensorInfo
 
 FLOAT = ("float32",)
@@ -37,14 +37,9 @@ class Operands:
     def quantized(self) -> bool:
         return uses_scales(self.inputs[0])
 
-    def ratio(self, *factors: float) -> float:
-        """The product of the factors over the output's scale, as the runtime rounds it.
-
-        Use it where LiteRT computes in float32 and TFLite Micro in float64.
-        """
-        if self.rounding == "tflm":
-            return math.prod(factors) / self.output.scale
-        return float32_ratio(math.prod(factors), self.output.scale)
+    def to_output(self, scale: float) -> Function:
+        """Converts int32 steps of `scale` to steps of the output's scale."""
+        return rescaler(scale / self.output.scale)
 
     def on_steps(self, formula: Function) -> Function:
         """A function of stored values, from one of int64 distances from the zero points."""
@@ -79,10 +74,6 @@ class Operation:
 def uses_scales(tensor: TensorInfo) -> bool:
     """TFLite's arithmetic ignores the scale of a 32-bit or 64-bit tensor."""
     return tensor.is_quantized and tensor.dtype.itemsize <= 2
-
-
-def float32_ratio(numerator: SupportsFloat, denominator: SupportsFloat) -> float:
-    return float(np.float32(float(numerator)) / np.float32(float(denominator)))
 
 
 def rescaler(ratio: float) -> Function:
@@ -128,7 +119,7 @@ def _tabulate_binary(function: Function, operands: Operands) -> Function:
         of_left = tabulate(lambda a: function(a, right), dtype)
         return lambda a, _: of_left(a)
     if left is not None:
-        of_right = tabulate(lambda b: function(left, b), dtype)
+        of_right = tabulate(lambda b: function(left, b), operands.inputs[1].dtype)
         return lambda _, b: of_right(b)
     return tabulate_pairs(function, dtype) if dtype.itemsize == 1 else function
 
@@ -151,28 +142,26 @@ def _clamp(function: Function, operands: Operands) -> Function:
 def broadcasting(function: Function, operands: Operands) -> Function:
     """Give every input the output's rank, so that the leading axes of samples line up."""
     shape = operands.output.shape
-    aligners = [
-        _aligner(tensor, constant, shape)
-        for tensor, constant in zip(operands.inputs, operands.constants, strict=True)
-    ]
-    if not any(aligners):
+    if all(tensor.shape == shape for tensor in operands.inputs):
         return function
-    return lambda *arrays: function(
-        *[align(x) if align else x for align, x in zip(aligners, arrays, strict=True)]
-    )
+    new_axes = [(slice(None), *[np.newaxis] * (len(shape) - x.rank)) for x in operands.inputs]
+    repeats = [None if x is None else _repeat_for_long_loops(x, shape) for x in operands.constants]
+    data = next((index for index, repeat in enumerate(repeats) if repeat is None), 0)
+
+    def run(*arrays: Array) -> Array:
+        # In a channels-first order, a constant for each channel has long loops as it is.
+        in_order = arrays[data].flags.c_contiguous
+        return function(
+            *[
+                repeat if in_order and repeat is not None else x[index]
+                for x, index, repeat in zip(arrays, new_axes, repeats, strict=True)
+            ]
+        )
+
+    return run
 
 
-def _aligner(tensor: TensorInfo, constant: Array | None, shape: Sequence[int]) -> Function | None:
-    if tensor.shape == shape:
-        return None
-    if constant is not None:
-        repeated = repeat_for_long_loops(constant, shape)
-        return lambda _: repeated
-    new_axes: tuple[Any, ...] = (slice(None), *[np.newaxis] * (len(shape) - tensor.rank))
-    return lambda x: x[new_axes]
-
-
-def repeat_for_long_loops(constant: Array, shape: Sequence[int]) -> Array:
+def _repeat_for_long_loops(constant: Array, shape: Sequence[int]) -> Array:
     """`constant` with the leading axis of samples, and repeated over the last axes of `shape`."""
     aligned = constant.reshape((1,) * (len(shape) + 1 - constant.ndim) + constant.shape)
     sizes = list(aligned.shape)

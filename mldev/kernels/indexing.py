@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array
 
 
@@ -34,18 +34,13 @@ def gather(shape: tuple[int, ...], axis: int, batch_dims: int) -> Function:
     return take
 
 
-def gather_nd(shape: tuple[int, ...], depth: int) -> Function:
-    """Each index has `depth` coordinates. The results have the right order but another shape."""
-    sizes = np.array(shape[:depth], np.intp)
-    strides = np.array([math.prod(shape[axis + 1 : depth]) for axis in range(depth)], np.intp)
-    rows, inner = math.prod(shape[:depth]), math.prod(shape[depth:])
-
-    def take(x: Array, indices: Array) -> Array:
-        check_indices(indices, sizes)
-        picks = (indices @ strides).reshape(len(indices), -1)
-        return x.reshape(len(x) * rows, inner).take(np.arange(len(x))[:, None] * rows + picks, 0)
-
-    return take
+def gather_nd(x: Array, indices: Array) -> Array:
+    """The last axis of `indices` holds coordinates."""
+    depth = indices.shape[-1]
+    check_indices(indices, np.array(x.shape[1 : 1 + depth]))
+    samples = np.arange(len(x)).reshape(-1, *[1] * (indices.ndim - 2))
+    picked: Array = x[(samples, *(indices[..., axis] for axis in range(depth)))]
+    return picked
 
 
 def one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Array:

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mldev.kernels.elementwise import float32_ratio, rescaler
+from mldev.kernels.elementwise import rescaler
 from mldev.kernels.fixed_point import INT32_MAX, quantize_multiplier, rescale, rounding_shift
-from mldev.kernels.tables import Function, sample_16_bit, saturate
+from mldev.kernels.layout import Function
+from mldev.kernels.tables import sample_16_bit, saturate
 from mldev.kernels.transcendental import (
     bit_length,
     exp_of_negative,
@@ -26,11 +27,12 @@ _INT16 = np.dtype(np.int16)
 
 def along(function: AlongAxis, shape: tuple[int, ...], axis: int) -> Function:
     """A kernel that applies `function` along an axis of the declared shape."""
-    depth = shape[axis]
-    if math.prod(shape[axis + 1 :]) > 1 or depth > _SHORT_ROW:
+    if shape[axis] > _SHORT_ROW:
         return lambda x: function(x, axis + 1)
-    # NumPy is slow along short rows, so they are turned into columns.
-    return lambda x: function(x.reshape(-1, depth).T.copy(), 0).T.copy().reshape(x.shape)
+    # NumPy is slow along short rows, so their axis becomes the outermost.
+    order = (axis + 1, *(other for other in range(len(shape) + 1) if other != axis + 1))
+    back = tuple(np.argsort(order).tolist())
+    return lambda x: function(np.ascontiguousarray(x.transpose(order)), 0).transpose(back)
 
 
 def _highest(x: Array, axis: int) -> Array:
@@ -86,7 +88,9 @@ def softmax_8_bit(source: TensorInfo, target: TensorInfo, beta: float) -> AlongA
 
     def softmax(x: Array, axis: int) -> Array:
         distances = _below_highest(x, axis)
-        inverse, length = reciprocal(_total(addends.take(distances), axis))
+        total = _total(addends.take(distances), axis)
+        # The reciprocal's thirty steps are ten times as quick on a scalar as on a small array.
+        inverse, length = reciprocal(total.flat[0] if total.size == 1 else total)
         bits = np.minimum(length + (11 - limits.bits), 32)
         # No value is negative, so the two roundings merge into one shift.
         result = exponentials.take(distances)
@@ -103,7 +107,7 @@ def softmax_16_bit(source: TensorInfo, beta: float) -> AlongAxis:
     unit = np.float64(1 / 65535)
     exp = sample_16_bit(np.exp, 10 * unit, 32767, 2 * unit)
     inverse_of = sample_16_bit(lambda x: 1 / (1 + x), unit, -32768, 2 * unit)
-    to_table = rescaler(float32_ratio(source.scale * beta, 1) / (10 / 65535))
+    to_table = rescaler(source.scale * beta / (10 / 65535))
     exponentials = exp(saturate(to_table(-np.arange(65536)) + 32767, _INT16)).astype(np.int64)
 
     def softmax(x: Array, axis: int) -> Array:
@@ -144,6 +148,9 @@ def l2_normalization_8_bit(source: TensorInfo, target: TensorInfo) -> AlongAxis:
     def normalize(x: Array, axis: int) -> Array:
         steps = np.subtract(x, source.zero_point, dtype=np.int64)
         multiplier, exponent = inverse_sqrt(np.maximum(_total(steps * steps, axis), 1))
-        return saturate(rescale(steps << 7, multiplier, exponent) + target.zero_point, target.dtype)
+        # TFLite gains the factor of 128 before the product for uint8, and after it for int8.
+        early = 7 if target.dtype == np.uint8 else 0
+        steps = rescale(steps << early, multiplier, exponent + 7 - early)
+        return saturate(steps + target.zero_point, target.dtype)
 
     return normalize

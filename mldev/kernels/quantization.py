@@ -6,7 +6,8 @@ import numpy as np
 
 from mldev.kernels.elementwise import Operands, rescaler
 from mldev.kernels.fixed_point import round_away
-from mldev.kernels.tables import Function, tabulate
+from mldev.kernels.layout import Function, in_pieces
+from mldev.kernels.tables import tabulate
 from mldev.tensor import Array, TensorInfo
 
 
@@ -24,11 +25,11 @@ def quantize(target: TensorInfo) -> Function:
 
     def convert(x: Array) -> Array:
         # As in TFLite, the processor decides what NaN and quotients beyond int32 become.
-        codes = round_away(np.divide(x, scales, dtype=np.float32)).astype(np.int32)
+        codes = round_away(x.astype(np.float32, copy=False) / scales).astype(np.int32)
         codes += zero_point
         return codes.clip(low, high, out=codes).astype(target.dtype)
 
-    return convert
+    return in_pieces(convert) if target.quantized_dimension is None else convert
 
 
 def requantize(source: TensorInfo, target: TensorInfo) -> Function:

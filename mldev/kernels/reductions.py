@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
 from mldev.kernels.fixed_point import quantize_multiplier, rescale, rescale_wide
-from mldev.kernels.tables import Function, saturate
+from mldev.kernels.layout import Function, memory_order
+from mldev.kernels.tables import saturate
 from mldev.tensor import Array, TensorInfo
 
 Axes: TypeAlias = tuple[int, ...]
@@ -18,6 +19,7 @@ Reduction: TypeAlias = Callable[[TensorInfo, TensorInfo, Axes], Function]
 
 _EXACT_IN_FLOAT32 = 2**24
 _LONGEST_PRODUCT = 1 << 16
+_LARGEST_TABLE = 1 << 15
 
 
 def _count(source: TensorInfo, axes: Axes) -> int:
@@ -30,29 +32,59 @@ def _reducer(ufunc: np.ufunc, axes: Axes, **options: Any) -> Function:
 
 def _adder(source: TensorInfo, axes: Axes) -> Function:
     """Sums, in float32 for floats and where that is exact, and else in int64."""
-    count = _count(source, axes)
-    in_float = source.dtype.kind == "f" or count * 256**source.dtype.itemsize <= _EXACT_IN_FLOAT32
-    adjacent = axes and axes[-1] - axes[0] == len(axes) - 1
-    if not (in_float and adjacent and source.nb_elements and count <= _LONGEST_PRODUCT):
-        return _reducer(np.add, axes, dtype=np.float32 if source.dtype.kind == "f" else np.int64)
-    # A product with ones is several times as quick as NumPy's sum over short rows.
-    ones, inner = np.ones(count, np.float32), math.prod(source.shape[axes[-1] + 1 :])
-    if inner == 1:
-        return lambda x: x.astype(np.float32, copy=False).reshape(-1, count) @ ones
-    return lambda x: ones @ x.astype(np.float32, copy=False).reshape(-1, count, inner)
+    count, is_float = _count(source, axes), source.dtype.kind == "f"
+    add = _reducer(np.add, axes, dtype=np.float32 if is_float else np.int64)
+    exact = is_float or count * 256**source.dtype.itemsize <= _EXACT_IN_FLOAT32
+    if not (exact and source.nb_elements and 1 < count <= _LONGEST_PRODUCT):
+        return add
+    ones = np.ones(count, np.float32)
+
+    def multiply_by_ones(x: Array) -> Array:
+        # BLAS is several times as quick as NumPy's sum over short rows.
+        order, back = memory_order(x.strides)
+        inner, shape = _block(x.shape, order, axes)
+        if not inner:
+            return add(x)
+        values = x.transpose(order).astype(np.float32, copy=False)
+        if inner == 1:
+            total: Array = values.reshape(-1, count) @ ones
+        else:
+            total = ones @ values.reshape(-1, count, inner)
+        return total.reshape(shape).transpose(back)
+
+    return multiply_by_ones
+
+
+@lru_cache(1024)
+def _block(shape: Axes, order: Axes, axes: Axes) -> tuple[int, Axes]:
+    """How many elements lie inside the reduced axes in memory, and the sums' shape there.
+
+    The count is 0 unless the reduced axes are neighbours.
+    """
+    reduced = [axis - 1 in axes and shape[axis] > 1 for axis in order]
+    kept = tuple(
+        1 if is_reduced else shape[a] for a, is_reduced in zip(order, reduced, strict=True)
+    )
+    first, end = reduced.index(True), len(order) - reduced[::-1].index(True)
+    return math.prod(kept[end:]) * (math.prod(kept[first:end]) == 1), kept
 
 
 def _quantized_sum(source: TensorInfo, target: TensorInfo, axes: Axes, divisor: int) -> Function:
     multiplier, exponent = map(int, quantize_multiplier(source.scale / target.scale))
     bits = min(divisor.bit_length() - 1, 32, 31 + exponent)
     multiplier, exponent = (multiplier << bits) // divisor, exponent - bits
-    add, offset = _adder(source, axes), source.zero_point * _count(source, axes)
+    add, count = _adder(source, axes), _count(source, axes)
 
-    def reduce(x: Array) -> Array:
-        steps = rescale(add(x).astype(np.int64) - offset, multiplier, exponent)
+    def finish(sums: Array) -> Array:
+        steps = rescale(sums.astype(np.int64) - source.zero_point * count, multiplier, exponent)
         return saturate(steps + target.zero_point, target.dtype)
 
-    return reduce
+    limits = np.iinfo(source.dtype)
+    if count << limits.bits > _LARGEST_TABLE:
+        return lambda x: finish(add(x))
+    # Negative sums come last, where negative indices find them.
+    table = finish(np.r_[: limits.max * count + 1, limits.min * count : 0])
+    return lambda x: table[add(x).astype(np.intp)]
 
 
 def _sum(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from mldev.kernels.fixed_point import round_away
-from mldev.kernels.tables import Function
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 _ROWS, _COLUMNS = 2, 3
@@ -72,7 +72,7 @@ def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> F
     columns = [
         _Tap(at, weights.repeat(depth).astype(working)) for at, weights in taps(width, size[1])
     ]
-    blender = _integer_blender if in_integers else _float_blender
+    blender = _corner_blender if source.dtype == np.uint8 else _separable_blender
     row_size = size[1] * depth
 
     def resize(x: Array) -> Array:
@@ -82,10 +82,7 @@ def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> F
         result = np.empty((images, size[0], row_size), x.dtype)
         band = max(1, _BAND_ELEMENTS // max(1, images * row_size))
         for start in range(0, size[0], band):
-            values = blend(slice(start, start + band))
-            if x.dtype == np.uint8:
-                values += 0.5
-            result[:, start : start + band] = values
+            result[:, start : start + band] = blend(slice(start, start + band))
         return result.reshape(*x.shape[:2], *size, depth)
 
     return resize
@@ -97,10 +94,10 @@ def _weighted_rows(image: Array, tap: _Tap, band: slice) -> Array:
     return rows
 
 
-def _float_blender(
+def _corner_blender(
     sides: list[Array], rows: list[_Tap], columns: list[_Tap]
 ) -> Callable[[slice], Array]:
-    """The four corners are weighted and added in TFLite's order, since uint8 depends on it."""
+    """For uint8, whose rounding depends on the order of TFLite's float32 steps."""
 
     def blend(band: slice) -> Array:
         corners = []
@@ -111,12 +108,13 @@ def _float_blender(
         total = corners[0]
         for corner in corners[1:]:
             total += corner
+        total += 0.5
         return total
 
     return blend
 
 
-def _integer_blender(
+def _separable_blender(
     sides: list[Array], rows: list[_Tap], columns: list[_Tap]
 ) -> Callable[[slice], Array]:
     across = sides[0] * columns[0].weights + sides[1] * columns[1].weights
@@ -124,10 +122,11 @@ def _integer_blender(
     def blend(band: slice) -> Array:
         total = _weighted_rows(across, rows[0], band)
         total += _weighted_rows(across, rows[1], band)
-        # Ties round away from zero: the shift gives -1 for a negative total.
-        total += total >> (8 * total.itemsize - 1)
-        total += 2**19
-        total >>= 20
+        if total.dtype.kind == "i":
+            # Ties round away from zero: the shift gives -1 for a negative total.
+            total += total >> (8 * total.itemsize - 1)
+            total += 2**19
+            total >>= 20
         return total
 
     return blend

@@ -1,14 +1,12 @@
 """Functions of 8-bit and 16-bit values as lookup tables, filled at load."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from mldev.kernels.fixed_point import round_away
+from mldev.kernels.layout import Function, in_pieces
 from mldev.tensor import Array, TensorInfo
-
-Function: TypeAlias = Callable[..., Array]
 
 _INT16 = np.iinfo(np.int16)
 _SEGMENTS = 512
@@ -25,19 +23,20 @@ def tabulate(function: Function, dtype: np.dtype[Any]) -> Function:
     if dtype.itemsize == table.itemsize == 1:
         # bytearray.translate is twice as quick as `take`, which first widens its indices.
         mapping = table.tobytes()
-        return lambda x: np.ndarray(x.shape, table.dtype, bytearray(x.data).translate(mapping))
+        return in_pieces(lambda x: np.frombuffer(bytearray(x.data).translate(mapping), table.dtype))
     unsigned = np.dtype(f"u{dtype.itemsize}")
-    return lambda x: table.take(x.view(unsigned))
+    return in_pieces(lambda x: table.take(x.view(unsigned)))
 
 
 def tabulate_pairs(function: Function, dtype: np.dtype[Any]) -> Function:
     """A quick equivalent of an elementwise function of two 8-bit arrays, which broadcast."""
     codes = _every_code(dtype)
-    table = function(codes[:, np.newaxis], codes).ravel()
-    row = np.uint16(256)
+    take, row = in_pieces(function(codes[:, np.newaxis], codes).ravel().take), np.uint16(256)
 
     def look_up(a: Array, b: Array) -> Array:
-        return table.take(np.multiply(a.view(np.uint8), row) + b.view(np.uint8))
+        rows = a.view(np.uint8).astype(np.uint16)
+        rows *= row
+        return take(rows + b.view(np.uint8).astype(np.uint16))
 
     return look_up
 
@@ -54,7 +53,7 @@ def sample_8_bit(transform: Function, source: TensorInfo, target: TensorInfo) ->
     def convert(codes: Array) -> Array:
         reals = np.subtract(codes, source.zero_point, dtype=np.float32) * np.float32(source.scale)
         steps = round_away(transform(reals) * inverse) + target.zero_point
-        return saturate(steps.astype(np.int32), target.dtype)
+        return saturate(steps, target.dtype)
 
     return convert
 

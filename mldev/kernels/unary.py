@@ -1,5 +1,6 @@
 """Arithmetic on one tensor."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,12 +11,11 @@ from mldev.kernels.elementwise import (
     INDEX,
     Operands,
     Operation,
-    float32_ratio,
     refuse_where,
-    rescaler,
 )
 from mldev.kernels.fixed_point import quantize_multiplier, rescale
-from mldev.kernels.tables import Function, sample_8_bit, sample_16_bit
+from mldev.kernels.layout import Function
+from mldev.kernels.tables import sample_8_bit, sample_16_bit
 from mldev.kernels.transcendental import inverse_sqrt
 from mldev.tensor import Array
 
@@ -36,7 +36,7 @@ def sampled(transform: Function, operands: Operands) -> Function:
 
 
 def _abs(operands: Operands) -> Function:
-    finish = rescaler(float32_ratio(operands.inputs[0].scale, operands.output.scale))
+    finish = operands.to_output(operands.inputs[0].scale)
     return operands.on_steps(lambda x: finish(np.abs(x)))
 
 
@@ -56,18 +56,15 @@ def _sqrt(operands: Operands) -> Function:
 
 def _rsqrt(operands: Operands) -> Function:
     source, output = operands.inputs[0], operands.output
-    output_scale = np.float32(output.scale)
-    if source.dtype.itemsize == 2:
-        highest = np.iinfo(np.int16).max * output_scale
+    if source.dtype == np.int16 and operands.rounding == "litert":
+        highest = np.iinfo(np.int16).max * np.float32(output.scale)
         return sampled(lambda x: np.where(x > 0, 1 / np.sqrt(x), highest), operands)
-    multiplier, exponent = quantize_multiplier(
-        1 / float(np.sqrt(np.float32(source.scale)) * output_scale)
-    )
+    multiplier, exponent = quantize_multiplier(1 / (math.sqrt(source.scale) * output.scale))
 
     def formula(x: Array) -> Array:
         root, root_exponent = inverse_sqrt(np.maximum(x, 1))
         inverse = rescale(rescale(1, root, root_exponent + 20), multiplier, exponent - 20)
-        return np.where(x > 0, inverse, 256)
+        return np.where(x > 0, inverse, 2**16)
 
     return operands.on_steps(formula)
 

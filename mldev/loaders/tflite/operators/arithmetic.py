@@ -1,5 +1,7 @@
 """Elementwise arithmetic, comparisons, logic and selection."""
 
+from collections.abc import Callable
+
 from mldev.descriptors import elementwise
 from mldev.kernels.binary import COMPARISONS, LOGICAL
 from mldev.kernels.unary import UNARY
@@ -14,7 +16,7 @@ _NAMED = {
     "MAXIMUM": elementwise.MaximumQueueDescriptor,
     "MINIMUM": elementwise.MinimumQueueDescriptor,
 }
-_BY_OPERATION = {
+_BY_OPERATION: dict[str, Callable[..., elementwise.ElementwiseQueueDescriptor]] = {
     **dict.fromkeys(UNARY, elementwise.ElementwiseUnaryQueueDescriptor),
     **dict.fromkeys(COMPARISONS, elementwise.ComparisonQueueDescriptor),
     **dict.fromkeys(LOGICAL, elementwise.LogicalBinaryQueueDescriptor),

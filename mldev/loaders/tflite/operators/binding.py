@@ -29,7 +29,7 @@ def bind(
     """
     values = {name: operator.constant(position) for name, position in operands.items()}
     known = {name: value for name, value in values.items() if value is not None}
-    descriptor = attrs.evolve(template, **known)  # type: ignore[arg-type]
+    descriptor = attrs.evolve(template, **known)
     late = {name: position for name, position in operands.items() if name not in known}
     if not late:
         return descriptor, data

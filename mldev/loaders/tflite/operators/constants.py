@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from mldev.descriptors.shapes import ConstantQueueDescriptor
 from mldev.descriptors.typed import integers
+from mldev.kernels.elementwise import FLOAT, INDEX
 from mldev.loaders.tflite.operator import Operator, Translator
 from mldev.loaders.tflite.operators.binding import Translation
 from mldev.tensor import Array, TensorInfo
@@ -34,7 +35,10 @@ def _zeros(operator: Operator) -> Array:
 
 
 def _broadcast_shape(operator: Operator) -> ArrayLike:
-    shapes = [integers(operator.require_constant(index)) for index in range(2)]
+    vectors = [operator.require_constant(index) for index in range(2)]
+    if any(vector.dtype.name not in INDEX for vector in vectors):
+        operator.unsupported("the shapes must be int32 or int64")
+    shapes = list(map(integers, vectors))
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -43,8 +47,8 @@ def _broadcast_shape(operator: Operator) -> ArrayLike:
 
 def _range(operator: Operator) -> Array:
     bounds = [operator.require_constant(index).ravel() for index in range(3)]
-    if any(bound.size != 1 or bound.dtype.kind not in "if" for bound in bounds):
-        operator.unsupported("start, limit and delta must be single numbers")
+    if any(bound.size != 1 or bound.dtype.name not in (*FLOAT, *INDEX) for bound in bounds):
+        operator.unsupported("start, limit and delta must be single float32, int32 or int64 values")
     (start,), (limit,), (delta,) = bounds
     with np.errstate(all="ignore"):
         count = float((limit - start) / delta)

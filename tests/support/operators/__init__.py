@@ -1,0 +1,1 @@
+"""Random models of each operator, for comparison with the reference runtimes."""
