@@ -1,0 +1,96 @@
+"""`mldev profile`."""
+
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mldev.cli.options import Backend, Engines, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.output import (
+    JsonFlag,
+    format_seconds,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from mldev.errors import ValidationError
+from mldev.harness.profile import profile as measure
+from mldev.samples import open_samples
+from mldev.timing import Table
+
+
+def profile(
+    model: ModelPath,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[INPUT...]", help="Typical samples. The default is random data."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the table to this JSON file.")
+    ] = None,
+    max_batches: Annotated[
+        int | None, typer.Option(help="Double the batch count up to this. The default is 32.")
+    ] = None,
+    batches: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help="Time these batch counts instead.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="Time to spend on each batch count.")] = 1.0,
+    quantize: Quantize = False,
+    backend: Backend = None,
+    rounding: Rounding = None,
+    engines: Engines = 1,
+    json: JsonFlag = False,
+) -> None:
+    """Time a model at each batch size.
+
+    The saved table is a timing model, for mldev.timing.Table.load and for scenario files.
+
+    Example: mldev profile tones.tflite -o tones.json
+    """
+    if output is not None and not output.resolve().parent.is_dir():
+        raise ValidationError(f"{output}: its folder does not exist")
+    if output is not None and output.resolve() in (p.resolve() for p in [model, *(inputs or ())]):
+        raise ValidationError(f"{output}: the table would overwrite an input")
+    counts = None if batches is None else _parse_counts(batches)
+    graph = open_graph(model, backend, rounding)
+    arrays = None
+    if inputs:
+        with open_samples(graph, inputs, convert_floats=quantize) as samples:
+            arrays = next(samples.read(32))
+    with progress_bar(graph.name, 1.0) as advance:
+        table = measure(
+            graph,
+            max_batches=max_batches,
+            batches=counts,
+            inputs=arrays,
+            seconds=seconds,
+            engines=engines,
+            progress=advance,
+        )
+    if output is not None:
+        table.save(output)
+    if json:
+        print_json(table.to_dict())
+        return
+    print_table(
+        [">batches", ">mean", ">p50", ">p99", ">samples/s an engine"],
+        [_row(table, count) for count in table.times],
+        title=f"{graph.name} on the {graph.backend} backend",
+    )
+    print_line(f"Wrote {output}." if output else "Pass -o TABLE.json to save the table.")
+
+
+def _parse_counts(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise ValidationError(f"--batches: expected numbers such as 1,2,4, got {text!r}") from None
+
+
+def _row(table: Table, count: int) -> list[object]:
+    mean = table.times[count]
+    percentiles = statistics.quantiles(table.spread[count], n=100, method="inclusive")
+    times = (mean, percentiles[49], percentiles[98])
+    return [count, *map(format_seconds, times), f"{count / mean:,.0f}"]

@@ -1,0 +1,147 @@
+"""Measuring how long a model's runs hold an engine, as a timing table."""
+
+import asyncio
+import functools
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mldev.arguments import nanoseconds, whole_number
+from mldev.core.op import Op
+from mldev.device.device import Device
+from mldev.device.model import Model
+from mldev.device.queue_pair import QueuePair
+from mldev.errors import StateError, ValidationError
+from mldev.graph import Graph
+from mldev.loaders import load_graph
+from mldev.tensor import Array, TensorInfo
+from mldev.timing import Table
+
+# The sizes take turns, so that a slow spell of the machine falls on all of them alike.
+_ROUNDS = 5
+_MAX_RUNS_A_ROUND = 10_000
+_MAX_INPUT_BYTES = 2**31
+
+
+def profile(
+    source: Any,
+    *,
+    max_batches: int | None = None,
+    batches: Iterable[int] | None = None,
+    inputs: Sequence[Array] | None = None,
+    seconds: float = 1.0,
+    engines: int = 1,
+    backend: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Table:
+    """Time a model file or a `Graph` on a real device, for about `seconds` at each batch count.
+
+    The counts are `batches`, or double up to `max_batches`. A time is all that a run holds its
+    engine for, with the hop to its thread, while `engines` are busy. `inputs` are samples joined on
+    axis 0, one array per input, and are repeated as needed; the default is random data.
+    `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
+    run that fails.
+    """
+    nanoseconds("seconds", seconds)
+    whole_number("engines", engines)
+    if asyncio._get_running_loop() is not None:
+        raise StateError("profile() cannot run inside an event loop; use asyncio.to_thread")
+    graph = load_graph(source, backend, backend_options)
+    counts = _batch_counts(graph.batch_step, max_batches, batches)
+    samples = _samples(graph, inputs, counts[-1] // graph.batch_step)
+
+    async def measure() -> dict[int, list[float]]:
+        times: dict[int, list[float]] = {count: [] for count in counts}
+        async with Device(engines=engines, queue_size=2 * engines) as device:
+            model = await device.deploy(graph, max_batches=counts[-1], merge=False)
+            time_runs = functools.partial(_time_runs, device.queue_pairs[0], model, engines)
+            for turn, count in enumerate(counts * _ROUNDS):
+                arrays = [sample[: len(sample) * count // counts[-1]] for sample in samples]
+                if turn < len(counts):  # First runs start threads and allocate.
+                    await time_runs(arrays, 0.0)
+                times[count] += await time_runs(arrays, seconds / _ROUNDS)
+                if progress is not None:
+                    progress(1 / (len(counts) * _ROUNDS))
+        return times
+
+    times = asyncio.run(measure())
+    about = {
+        "model": graph.name,
+        "model_version": graph.version,
+        "backend": graph.backend,
+        "engines": engines,
+        "runs": sum(map(len, times.values())),
+        "machine": f"{platform.system()} {platform.machine()}",
+    }
+    return Table.from_samples(times, about=about)
+
+
+def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | None) -> list[int]:
+    if batches is None:
+        highest = max(step, 32 // step * step) if max_batches is None else max_batches
+        highest = whole_number("max_batches", highest, step)
+        batches = [highest, *(step << n for n in range((highest // step).bit_length()))]
+    elif max_batches is not None:
+        raise ValidationError("expected batches or max_batches, got both")
+    counts = sorted({whole_number("batches", count, step) for count in batches})
+    if not counts or any(count % step for count in counts):
+        raise ValidationError(f"batches: expected multiples of the batch step {step}, got {counts}")
+    return counts
+
+
+def _samples(graph: Graph, inputs: Sequence[Array] | None, groups: int) -> list[Array]:
+    """`groups` times each input's declared axis 0."""
+    infos = graph.input_infos
+    if groups * sum(info.size for info in infos) > _MAX_INPUT_BYTES:
+        raise ValidationError(
+            f"max_batches: the inputs of {groups * graph.batch_step} batches are above the limit "
+            f"of {_MAX_INPUT_BYTES >> 30} GiB"
+        )
+    if inputs is None:
+        inputs = [_random_sample(info) for info in infos]
+    elif not isinstance(inputs, list | tuple) or len(inputs) != len(infos):
+        raise ValidationError(f"inputs: expected a list of {len(infos)} arrays, one for each input")
+    samples = []
+    for given, info in zip(inputs, infos, strict=True):
+        array = np.asarray(given, object if info.dtype == object else None)
+        if array.ndim != info.rank or not len(array):
+            raise ValidationError(f"inputs: expected samples of {info}, got shape {array.shape}")
+        samples.append(array.take(range(groups * info.shape[0]), axis=0, mode="wrap"))
+    return samples
+
+
+def _random_sample(info: TensorInfo) -> Array:
+    if not info.is_static or info.dtype == object:
+        raise ValidationError(
+            f"inputs: {info.name} is {info}, so its time depends on the data; give typical samples"
+        )
+    rng = np.random.default_rng(0)
+    if info.is_quantized:
+        bounds = np.iinfo(info.dtype)
+        return rng.integers(bounds.min, bounds.max, info.shape, endpoint=True).astype(info.dtype)
+    # Plain integers may be indices, and these become 0.
+    return rng.random(info.shape).astype(info.dtype)
+
+
+async def _time_runs(
+    queue_pair: QueuePair, model: Model, engines: int, arrays: list[Array], seconds: float
+) -> list[float]:
+    """Keep every engine busy for `seconds`, and for two runs each at the least."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+
+    def ops() -> Iterator[Op]:
+        for count in range(_MAX_RUNS_A_ROUND):
+            if count >= 2 * engines and loop.time() > deadline:
+                return
+            yield Op(model, *arrays, copy=False)
+
+    times = []
+    async for op in queue_pair.map(ops()):
+        if op.error is not None:
+            raise op.error
+        times.append((op.completed_at or 0.0) - (op.started_at or 0.0))
+    return times
