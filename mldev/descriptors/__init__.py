@@ -22,14 +22,12 @@ from mldev.descriptors.convolution import (
     TransposeConvolution2dQueueDescriptor,
 )
 from mldev.descriptors.debug import DebugQueueDescriptor
-from mldev.descriptors.deferred import DeferredQueueDescriptor
 from mldev.descriptors.elementwise import (
     AdditionQueueDescriptor,
     AddNQueueDescriptor,
     ComparisonQueueDescriptor,
     DivisionQueueDescriptor,
     ElementwiseBinaryQueueDescriptor,
-    ElementwiseQueueDescriptor,
     ElementwiseUnaryQueueDescriptor,
     LogicalBinaryQueueDescriptor,
     MaximumQueueDescriptor,
@@ -81,9 +79,6 @@ from mldev.descriptors.slices import (
     StackQueueDescriptor,
     StridedSliceQueueDescriptor,
 )
-from mldev.descriptors.typed import TypedQueueDescriptor
-from mldev.descriptors.weighted import LayerQueueDescriptor, WeightedQueueDescriptor
-from mldev.descriptors.window import WindowQueueDescriptor
 from mldev.tensor import TensorInfo
 
 __all__ = [
@@ -102,13 +97,11 @@ __all__ = [
     "Cost",
     "CumulativeSumQueueDescriptor",
     "DebugQueueDescriptor",
-    "DeferredQueueDescriptor",
     "DepthToSpaceQueueDescriptor",
     "DepthwiseConvolution2dQueueDescriptor",
     "DequantizeQueueDescriptor",
     "DivisionQueueDescriptor",
     "ElementwiseBinaryQueueDescriptor",
-    "ElementwiseQueueDescriptor",
     "ElementwiseUnaryQueueDescriptor",
     "EmbeddingLookupQueueDescriptor",
     "ExpandDimsQueueDescriptor",
@@ -117,7 +110,6 @@ __all__ = [
     "GatherQueueDescriptor",
     "InputQueueDescriptor",
     "L2NormalizationQueueDescriptor",
-    "LayerQueueDescriptor",
     "LogSoftmaxQueueDescriptor",
     "LogicalBinaryQueueDescriptor",
     "MaximumQueueDescriptor",
@@ -152,8 +144,5 @@ __all__ = [
     "TopKQueueDescriptor",
     "TransposeConvolution2dQueueDescriptor",
     "TransposeQueueDescriptor",
-    "TypedQueueDescriptor",
-    "WeightedQueueDescriptor",
-    "WindowQueueDescriptor",
     "WorkloadInfo",
 ]
