@@ -1,1 +1,111 @@
-"""A software inference accelerator for asyncio."""
+"""A software inference accelerator for asyncio.
+
+Names are imported at first use, so that the pytest plugin and `--help` load no NumPy.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mldev import descriptors, faults, harness, kernels, timing
+    from mldev.conversions import IOType
+    from mldev.core.injector import Injection
+    from mldev.core.lifecycle import DeviceState, ModelState
+    from mldev.core.op import Op, OpStatus
+    from mldev.core.stats import Stats
+    from mldev.core.timeline import Timeline
+    from mldev.descriptors import QueueDescriptor, WorkloadInfo
+    from mldev.device.device import Device
+    from mldev.device.info import DeviceInfo, IOInfo, IOLayout, Limits, ModelInfo
+    from mldev.device.model import Model
+    from mldev.device.queue_pair import QueuePair
+    from mldev.device.virtual import DeadlockError, SpinError, new_virtual_loop, simulate
+    from mldev.errors import (
+        ErrorCode,
+        MLDevError,
+        ModelError,
+        OpError,
+        QueueFull,
+        StateError,
+        ValidationError,
+    )
+    from mldev.graph import Graph, GraphBuilder, TraceRecord
+    from mldev.tensor import TensorInfo
+
+    __version__: str
+
+_HOMES = {
+    "conversions": "IOType",
+    "core.injector": "Injection",
+    "core.lifecycle": "DeviceState ModelState",
+    "core.op": "Op OpStatus",
+    "core.stats": "Stats",
+    "core.timeline": "Timeline",
+    "descriptors": "QueueDescriptor WorkloadInfo",
+    "device.device": "Device",
+    "device.info": "DeviceInfo IOInfo IOLayout Limits ModelInfo",
+    "device.model": "Model",
+    "device.queue_pair": "QueuePair",
+    "device.virtual": "DeadlockError SpinError new_virtual_loop simulate",
+    "errors": "ErrorCode MLDevError ModelError OpError QueueFull StateError ValidationError",
+    "graph": "Graph GraphBuilder TraceRecord",
+    "tensor": "TensorInfo",
+}
+_MODULES = ("descriptors", "faults", "harness", "kernels", "timing")
+
+__all__ = [
+    "DeadlockError",
+    "Device",
+    "DeviceInfo",
+    "DeviceState",
+    "ErrorCode",
+    "Graph",
+    "GraphBuilder",
+    "IOInfo",
+    "IOLayout",
+    "IOType",
+    "Injection",
+    "Limits",
+    "MLDevError",
+    "Model",
+    "ModelError",
+    "ModelInfo",
+    "ModelState",
+    "Op",
+    "OpError",
+    "OpStatus",
+    "QueueDescriptor",
+    "QueueFull",
+    "QueuePair",
+    "SpinError",
+    "StateError",
+    "Stats",
+    "TensorInfo",
+    "Timeline",
+    "TraceRecord",
+    "ValidationError",
+    "WorkloadInfo",
+    "descriptors",
+    "faults",
+    "harness",
+    "kernels",
+    "new_virtual_loop",
+    "simulate",
+    "timing",
+]
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f"mldev.{name}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("mldev-sim")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(importlib.import_module(f"mldev.{home}"), name)
+                return value
+        raise AttributeError(f"module 'mldev' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -11,7 +11,7 @@ NS_PER_SECOND = 1_000_000_000
 MAX_SECONDS = 1e9
 
 
-def whole_number(name: str, value: Any, lowest: int = 1, highest: float = math.inf) -> int:
+def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math.inf) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ValidationError(f"{name}: expected a whole number, got {value!r}")
     if not lowest <= value <= highest:

@@ -24,7 +24,7 @@ class ModelState(enum.Enum):
 
 
 _D, _M = DeviceState, ModelState
-_OPEN = {state: state for state in _D if state is not _D.CLOSED}
+_OPEN: dict[DeviceState, DeviceState] = {state: state for state in _D if state is not _D.CLOSED}
 
 # Call -> state -> next state. A missing state is a refusal.
 DEVICE_CALLS: dict[str, dict[DeviceState, DeviceState]] = {
@@ -64,9 +64,13 @@ def next_state(
     """The state after `call`, or a `StateError` with DPDK's errno."""
     if state in table[call]:
         return table[call][state]
+    raise refusal(state, call, subject)
+
+
+def refusal(state: DeviceState | ModelState, call: str, subject: str) -> StateError:
     # DPDK forgets a closed device and an unloaded model, so their ids are invalid.
     gone = state in (_D.CLOSED, _M.UNLOADED)
     hint = "; reset() recovers it" if state is _D.FAULTED else ""
-    raise StateError(
+    return StateError(
         f"cannot {call}: {subject} is {state.value}{hint}", errno=EINVAL if gone else EBUSY
     )

@@ -1,0 +1,27 @@
+"""One BLAS thread for each engine. With more, engines fight over the cores and gain nothing."""
+
+import threading
+from typing import Any
+
+_lock = threading.Lock()
+_holders: set[object] = set()
+_limiter: Any = None
+
+
+def limit_threads(holder: object) -> None:
+    """The limit is process-wide, so it stands until its last holder releases it."""
+    global _limiter
+    with _lock:
+        if not _holders:
+            import threadpoolctl
+
+            _limiter = threadpoolctl.threadpool_limits(1, user_api="blas")
+        _holders.add(holder)
+
+
+def release_threads(holder: object) -> None:
+    with _lock:
+        if holder in _holders:
+            _holders.remove(holder)
+            if not _holders:
+                _limiter.restore_original_limits()

@@ -1,0 +1,171 @@
+"""Computes a run: joins its ops' inputs, calls the graph, and hands each op its outputs."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mldev.core.work import Run, Verdict
+from mldev.device.packing import Packing
+from mldev.errors import ErrorCode, OpError
+from mldev.graph import Graph
+from mldev.tensor import Array
+
+_HOP_NS = 40_000  # To an engine's thread and back.
+_CHAIN_NS = 4_000_000
+_MAX_CHAIN = 64
+
+
+@attrs.define
+class Outcome:
+    """Outputs and failures by the op's position in its run."""
+
+    outputs: Sequence[tuple[Array, ...]]
+    failures: dict[int, OpError] | None = None
+    marks: Sequence[int] = ()  # For a chain: when each op started, and the last ended.
+    elapsed: int = 0
+
+
+Computation = Callable[[], Coroutine[Any, Any, Outcome]]
+
+
+class Executor:
+    def __init__(self, graph: Graph, *, packed: bool) -> None:
+        self.graph = graph
+        self.is_async = graph.execution == "async"
+        self.uses_blas = graph.uses_blas
+        self._step = graph.batch_step
+        self._packings = (
+            (Packing(graph.input_infos), Packing(graph.output_infos)) if packed else None
+        )
+        # Only a kernel that is not user code takes as long next time as it did last time.
+        self._is_steady = graph.execution == "native" or graph.backend in ("litert", "onnxruntime")
+        self._quick_batches = 0
+
+    def needs_thread(self, nb_batches: int) -> bool:
+        execution = self.graph.execution
+        return execution == "thread" or (execution == "native" and nb_batches > self._quick_batches)
+
+    def learn(self, verdict: Verdict, nb_ops: int, nb_batches: int, outcome: Outcome) -> None:
+        """Save hops: run inline what is quicker than one, and chain ops that cannot merge."""
+        if self._is_steady and not outcome.failures:
+            if outcome.elapsed < _HOP_NS:
+                self._quick_batches = max(self._quick_batches, nb_batches)
+            else:
+                self._quick_batches = min(self._quick_batches, nb_batches - 1)
+            verdict.chain = max(1, min(_CHAIN_NS * nb_ops // (outcome.elapsed + 1), _MAX_CHAIN))
+
+    def prepare(self, run: Run) -> Computation:
+        """Take what the run needs now, since an op that times out may be enqueued again.
+
+        The computation suspends only for an async function, so a thread can `finish_now` it.
+        """
+        ops = run.ops
+        if run.nb_batches == len(ops) * run.model.min_batches:
+            verdicts = [ops[0]._verdict] * len(ops)
+        else:
+            verdicts = [op._verdict for op in ops]
+        return partial(self._compute, run, [op._data for op in ops], verdicts)
+
+    async def _compute(self, run: Run, data: list[Any], verdicts: list[Verdict]) -> Outcome:
+        ops, marks = run.ops, [time.monotonic_ns()]
+        if run.model.merge and len(data) > 1:
+            try:
+                merged = await self._call(data, verdicts[0], run.nb_batches)
+                shares = _share_out(merged, verdicts, run.nb_batches)
+                return Outcome(shares, elapsed=time.monotonic_ns() - marks[0])
+            except (Exception, asyncio.CancelledError) as error:
+                self._let_cancellation_out(error)  # Or go on apart, so only the guilty op fails.
+        outputs: list[tuple[Array, ...]] = [()] * len(ops)
+        failures = {}
+        for position, (op, piece, verdict) in enumerate(zip(ops, data, verdicts, strict=False)):
+            if op._span is run:
+                try:
+                    outputs[position] = tuple(
+                        await self._call([piece], verdict, verdict.nb_batches)
+                    )
+                except (Exception, asyncio.CancelledError) as error:
+                    self._let_cancellation_out(error)
+                    failures[position] = _as_op_error(error, run.model.name)
+            marks.append(time.monotonic_ns())
+        chained = len(ops) > 1 and not run.model.merge
+        return Outcome(outputs, failures, marks if chained else (), marks[-1] - marks[0])
+
+    def _let_cancellation_out(self, error: BaseException) -> None:
+        """A CancelledError is the function's own failure, unless the worker is being cancelled."""
+        if self.is_async and isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                raise error
+
+    async def _call(self, data: list[Any], like: Verdict, nb_batches: int) -> Sequence[Array]:
+        graph, groups = self.graph, nb_batches // self._step
+        if self._packings is not None:
+            inputs = self._packings[0].unpack(np.frombuffer(_join_bytes(data), np.uint8))
+            for array in inputs:
+                array.flags.writeable = False
+        else:
+            infos = graph.input_infos
+            columns = (data,) if len(infos) == 1 else zip(*data, strict=True)
+            inputs = [
+                _join(column, info.dtype, (info.shape[0] * groups, *shape[1:]))
+                for column, info, shape in zip(columns, infos, like.shapes, strict=True)
+            ]
+        outputs: Sequence[Array] = (
+            await graph.run(inputs, groups) if self.is_async else graph.run(inputs, groups)
+        )
+        return outputs if self._packings is None else [self._packings[1].pack(outputs, groups)]
+
+
+def finish_now(computation: Computation) -> Outcome:
+    try:
+        computation().send(None)
+    except StopIteration as stop:
+        outcome: Outcome = stop.value
+        return outcome
+    raise RuntimeError("a graph that is not async has suspended")
+
+
+def _join_bytes(pieces: Sequence[Any]) -> Any:
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+
+def _join(pieces: Sequence[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A read-only array of the pieces that `intake` held."""
+    if not dtype.hasobject:
+        return np.ndarray(shape, dtype, _join_bytes(pieces))
+    array = np.fromiter(chain.from_iterable(pieces), object).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def _share_out(
+    outputs: Sequence[Array], verdicts: list[Verdict], nb_batches: int
+) -> list[tuple[Array, ...]]:
+    count = len(verdicts)
+    shares: list[Any]
+    if verdicts.count(verdicts[0]) == count:
+        # NumPy makes the views of equal shares in its own loop, at half the cost of slicing.
+        shares = [whole.reshape(count, len(whole) // count, *whole.shape[1:]) for whole in outputs]
+    else:
+        edges = list(accumulate((verdict.nb_batches for verdict in verdicts), initial=0))
+        shares = [
+            [
+                whole[start * len(whole) // nb_batches : end * len(whole) // nb_batches]
+                for start, end in pairwise(edges)
+            ]
+            for whole in outputs
+        ]
+    return list(zip(*shares, strict=False))
+
+
+def _as_op_error(error: BaseException, model: str) -> OpError:
+    if isinstance(error, OpError) and error.code is ErrorCode.INVALID_OUTPUT:
+        return OpError(error.code, f"model {model!r}: {error.message}")
+    message = f"model {model!r} raised {type(error).__name__}: {error}"
+    return OpError(ErrorCode.KERNEL_FAILED, message, error)

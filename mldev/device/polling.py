@@ -1,0 +1,73 @@
+"""Keeps polling loops from starving the device, on either clock."""
+
+import asyncio
+import time
+
+from mldev.device.runtime import Runtime
+from mldev.device.stalls import DeadlockError, SpinError, describe_tasks
+
+_SPIN_NS = 1_000_000_000
+_SPIN_POLLS = 100
+_GIL_INTERVAL_NS = 100_000
+_MIN_STEP_NS = 50_000
+_MAX_QUIET_NS = 365 * 86_400 * 1_000_000_000
+
+
+class Poller:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._empty_polls = 0  # Since the event loop last had a turn.
+        self._first_empty = 0
+        self._gave_up_gil = 0
+        self._activity: tuple[int, int] | None = None
+        self._quiet_since = 0
+
+    def note_empty_call(self) -> None:
+        """A `_nowait` call moved no op. The workers run on the loop, so it must get a turn."""
+        loop = self._runtime.loop
+        if loop is None or not loop.is_running():
+            return
+        now = time.monotonic_ns()
+        if not self._empty_polls:
+            self._first_empty = now
+            loop.call_soon(self._note_turn)
+        self._empty_polls += 1
+        if self._empty_polls > _SPIN_POLLS and now - self._first_empty > _SPIN_NS:
+            self._first_empty = now
+            raise SpinError(
+                "this loop polls without ever awaiting, so the device cannot make progress: "
+                "add `await device.poll()` to it"
+            )
+        self._let_engines_run(now)
+
+    def _note_turn(self) -> None:
+        self._empty_polls = 0
+
+    def _let_engines_run(self, now: int) -> None:
+        """A busy loop takes the GIL back before an engine's thread can, so hand it over."""
+        crew = getattr(self._runtime, "crew", None)
+        if crew and crew.threads_at_work and now - self._gave_up_gil > _GIL_INTERVAL_NS:
+            time.sleep(0)
+            self._gave_up_gil = time.monotonic_ns()
+
+    async def poll(self) -> None:
+        runtime = self._runtime
+        runtime.check_loop()
+        if runtime.loop is not asyncio.get_running_loop() or not runtime.clock.virtual:
+            self._let_engines_run(time.monotonic_ns())
+            await asyncio.sleep(0)
+            return
+        # The caller may be watching the clock or another task, so time moves in steps. They grow
+        # with the silence: an idle hour costs 300 polls, and a poller overshoots by 1/16 at most.
+        clock, scheduler = runtime.clock, runtime.scheduler
+        now, activity = clock.now(), (scheduler.accepted, scheduler.unfinished)
+        if activity != self._activity:
+            self._activity, self._quiet_since = activity, now
+        quiet = now - self._quiet_since
+        if quiet > _MAX_QUIET_NS:
+            self._activity = None
+            raise DeadlockError(
+                "a loop has called poll() for a year of virtual time, and no op has begun or "
+                "ended.\n" + describe_tasks(clock.loop)
+            )
+        await runtime.watchers.wait(clock, until=now + max(quiet // 16, _MIN_STEP_NS))

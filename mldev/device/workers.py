@@ -1,0 +1,159 @@
+"""The worker tasks, one for each engine: pop a run, compute it, let its time pass, finish it."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+
+from mldev.core.work import Engine, Run
+from mldev.device import blas
+from mldev.device.execution import Executor, Outcome, finish_now
+from mldev.device.threads import EngineThread
+from mldev.device.waiters import Waiters, resolve
+from mldev.errors import StateError
+
+if TYPE_CHECKING:
+    from mldev.device.runtime import Runtime
+
+MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
+_MAX_CATCH_UP_NS = 50_000_000  # How far modelled time may trail a stalled event loop.
+
+
+class Crew:
+    """The workers from one start to the next stop, reset or crash.
+
+    Their task group lives in a task of its own, so a device can be entered and left in different
+    tasks.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._clock = runtime.clock
+        self._active = True
+        self._idle: list[tuple[int, asyncio.Future[None]]] = []  # A heap: lowest engine first.
+        self._scope: anyio.CancelScope | None = None
+        self._limits_blas = False
+        self.can_wake = False  # A worker is idle, and none is already on its way.
+        self._waking = False
+        self.threads_at_work = 0
+
+    def wake(self) -> None:
+        """Wake one idle worker. If it finds a run, it wakes the next."""
+        if self.can_wake:
+            self.can_wake, self._waking = False, True
+            resolve(heapq.heappop(self._idle)[1])
+
+    def dismiss(self) -> None:
+        self._active = False
+        blas.release_threads(self)
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def host(self) -> None:
+        async with anyio.create_task_group() as group:
+            self._scope = group.cancel_scope
+            for engine in self._runtime.scheduler.engines:
+                group.start_soon(self._work, engine, name=f"mldev engine {engine.index}")
+            if self._active:
+                await self._clock.loop.create_future()  # Until dismissed, even if all engines hang.
+
+    def host_ended(self, _: object) -> None:
+        self._crash(StateError("the device's workers were cancelled from outside"))
+
+    def _crash(self, cause: BaseException) -> None:
+        if self._active:
+            self._runtime.crash(cause)
+
+    async def _work(self, engine: Engine) -> None:
+        thread = EngineThread(f"mldev-engine-{engine.index}", self._clock.loop)
+        try:
+            await self._serve(engine, thread)
+        except asyncio.CancelledError:
+            self.host_ended(None)
+            raise
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as cause:
+            self._crash(cause)
+        finally:
+            thread.close()
+
+    async def _serve(self, engine: Engine, thread: EngineThread) -> None:
+        runtime, now = self._runtime, self._clock.now
+        scheduler = runtime.scheduler
+        free_since, awake_since = None, now()
+        while self._active and not engine.hung:
+            run = scheduler.start_run(engine, now(), free_since)
+            runtime.note_progress()
+            if run is None:
+                runtime.arm_timer()
+                await self._wait_for_work(engine)
+                free_since, awake_since = None, now()
+                continue
+            if scheduler.backlog.forms:
+                self.wake()
+            if engine.hung:
+                return
+            outcome, ended, waited = await self._perform(run, thread)
+            if not self._active:
+                return
+            marks = () if self._clock.virtual else outcome.marks
+            scheduler.finish(run, ended, outcome.outputs, outcome.failures, marks)
+            if self._clock.virtual:
+                self._clock.virtual.note_progress()
+            free_since = ended if run.duration else None
+            del run, outcome  # An idle worker keeps no tensors.
+            if waited:
+                awake_since = ended
+            elif ended - awake_since > MAX_HOLD_NS:
+                await asyncio.sleep(0)
+                awake_since = now()
+
+    async def _wait_for_work(self, engine: Engine) -> None:
+        future = self._clock.loop.create_future()
+        heapq.heappush(self._idle, (engine.index, future))
+        self.can_wake = not self._waking
+        await future
+        self.can_wake, self._waking = bool(self._idle), False
+
+    async def _perform(self, run: Run, thread: EngineThread) -> tuple[Outcome, int, bool]:
+        """Returns the outcome, when the run ended, and whether other tasks ran meanwhile."""
+        clock = self._clock
+        executor: Executor = run.model.owner._executor
+        due = run.started + run.duration if run.duration else 0
+        computation = executor.prepare(run)
+        if clock.virtual:
+            outcome = await computation()
+            if due > clock.now():
+                await Waiters().wait(clock, until=due)
+            return outcome, clock.now(), False
+
+        first, nb_ops = run.ops[0]._verdict, len(run.ops)
+        waited = executor.needs_thread(run.nb_batches)
+        if waited:
+            if executor.uses_blas and not self._limits_blas:
+                self._limit_blas()
+            self.threads_at_work += 1
+            try:
+                outcome = await thread.call(partial(finish_now, computation), due)
+            finally:
+                self.threads_at_work -= 1
+        else:
+            outcome = await computation()
+            if waited := due > clock.now():
+                await thread.call(lambda: None, due)
+        executor.learn(first, nb_ops, run.nb_batches, outcome)
+        ended = clock.now()
+        if outcome.elapsed < run.duration:
+            # The engine was done at its deadline, however late this task has been woken.
+            ended = max(due, ended - _MAX_CATCH_UP_NS)
+        return outcome, ended, waited
+
+    def _limit_blas(self) -> None:
+        self._limits_blas = True
+        if len(self._runtime.scheduler.engines) > 1:
+            blas.limit_threads(self)
