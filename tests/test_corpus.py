@@ -38,7 +38,7 @@ def fresh_inputs(rng, path):
 
 
 def cancellation_noise(tensors, source, result):
-    """One float32 step of the input, relative to the result. A mean of centred data is all noise."""
+    """One float32 step of the input, relative to the result. A centred mean is all noise."""
     if source not in tensors or tensors[source].dtype.kind != "f":
         return 0
     largest_in, largest_out = (np.abs(tensors[index]).max() for index in (source, result))

@@ -6,12 +6,21 @@ the image: BLAS can sum a depthwise window, and per-channel constants are scalar
 loops. Other kernels need not know, and ufuncs keep the order.
 """
 
+import itertools
 from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from mldev.kernels.program import TILE_BYTES, Call, Program, even_slices, run_programs, scratch
+from mldev.kernels.program import (
+    BYTES_PER_OUTPUT,
+    TILE_BYTES,
+    Call,
+    Program,
+    even_slices,
+    run_programs,
+    scratch,
+)
 from mldev.kernels.weighted import Arithmetic, Layer
 from mldev.kernels.window import Slide
 from mldev.tensor import Array
@@ -21,10 +30,13 @@ from mldev.tensor import Array
 _BAND_ROWS = 4
 # Narrower products than this cannot fill BLAS's registers.
 _FEWEST_COLUMNS = 64
+_FEWEST_BAND_COLUMNS = 8
 _TILE_COLUMNS = 256
 # With this few outputs, packing the windows costs BLAS more than multiplying them. It skips the
 # packing for small products, so those are cut into panels.
 _PANEL_OUTPUTS = range(5, 65)
+# A code and its float copy.
+_BYTES_PER_GATHERED = 5
 
 
 def convolution(
@@ -68,11 +80,8 @@ class _Convolution:
     def program(self, samples: int) -> Program:
         down, across, epilogue = self.down, self.across, self.arithmetic.epilogue
         images = samples * self.batch
-        columns = across.windows * images
-        by_rows = self.is_banded or (
-            down.dilation == 1 and down.stride < down.taps and columns >= _FEWEST_COLUMNS
-        )
-        tiles = self._tiles(columns, down.stride if by_rows else down.taps)
+        by_rows = self._suits_rows(across.windows * images)
+        tiles = self._tiles(images, down.stride if by_rows else down.taps)
 
         # With nothing to gather or to tile, the copy into place can be the cast as well.
         is_direct = self.is_pointwise and len(tiles) == 1
@@ -80,41 +89,46 @@ class _Convolution:
         source = scratch("source", shape, self.dtype if is_direct else self.arithmetic.input_dtype)
         inside = source[:, down.inside, across.inside]
         fill = [partial(source.fill, self.arithmetic.padding)] if inside.size < source.size else []
+        grouped = source.reshape(self.groups, -1, *shape[1:])
         result = scratch(
             "result", (self.outputs, down.windows, across.windows, images), epilogue.dtype
         )
 
         calls: list[Call] = []
         multiply = self._multiply_by_rows if by_rows else self._multiply_patches
-        for groups, rows in tiles:
-            planes = source.reshape(self.groups, -1, *shape[1:])[
-                groups, :, rows.start * down.stride :
-            ]
+        for groups, rows, pixels in tiles:
+            planes = grouped[groups, :, rows.start * down.stride :, pixels.start * across.stride :]
             outputs = slice(groups.start * self.group_outputs, groups.stop * self.group_outputs)
-            target = result[outputs, rows].reshape(outputs.stop - outputs.start, -1)
+            target = result[outputs, rows, pixels]
             sums = scratch("sums", target.shape, self.dtype)
-            calls += multiply(
-                planes, groups, sums.reshape(len(planes), self.group_outputs, -1, columns)
-            )
-            calls += epilogue.calls(sums, target, partial(_column, outputs))
+            by_group = sums.reshape(len(planes), self.group_outputs, sums.shape[1], -1)
+            calls += multiply(planes, groups, by_group)
+            calls += epilogue.calls(sums, target, partial(_per_plane, outputs))
         return Program([_as_images(inside, samples)], calls, _as_images(result, samples), fill)
 
-    def _tiles(self, columns: int, gathered_rows: int) -> list[tuple[slice, slice]]:
-        """Ranges of groups and of output rows whose working memory fits the cache."""
-        row_bytes = columns * (5 * gathered_rows * self.row_depth + 14 * self.group_outputs)
-        rows = max(TILE_BYTES // row_bytes, -(-_TILE_COLUMNS // columns), self.band_rows)
-        groups = TILE_BYTES // (row_bytes * min(rows, self.down.windows))
-        bands = even_slices(-(-self.down.windows // self.band_rows), rows // self.band_rows)
-        return [
-            (
-                some,
-                slice(
-                    band.start * self.band_rows, min(band.stop * self.band_rows, self.down.windows)
-                ),
+    def _suits_rows(self, columns: int) -> bool:
+        """Whether to multiply row by row, which copies less but makes more, narrower products."""
+        if self.is_banded:
+            # The patches of a signal that only runs down are long runs, and cheap to copy.
+            return columns >= _FEWEST_BAND_COLUMNS or not self.across.is_identity
+        down = self.down
+        return down.dilation == 1 and down.stride < down.taps and columns >= _FEWEST_COLUMNS
+
+    def _tiles(self, images: int, gathered_rows: int) -> list[tuple[slice, ...]]:
+        """Ranges of groups, output rows and pixels across, whose working memory fits a tile."""
+        height, width, step = self.down.windows, self.across.windows, self.band_rows
+        gathered_bytes = _BYTES_PER_GATHERED * gathered_rows * self.row_depth
+        pixel_bytes = images * (gathered_bytes + BYTES_PER_OUTPUT * self.group_outputs)
+        pixels = max(TILE_BYTES // pixel_bytes, -(-_TILE_COLUMNS // images))
+        across, rows = min(width, pixels), min(height, max(step, pixels // width))
+        bands = even_slices(-(-height // step), -(-rows // step))
+        return list(
+            itertools.product(
+                even_slices(self.groups, TILE_BYTES // (pixel_bytes * across * rows)),
+                [slice(band.start * step, min(band.stop * step, height)) for band in bands],
+                even_slices(width, across),
             )
-            for some in even_slices(self.groups, groups)
-            for band in bands
-        ]
+        )
 
     def _multiply_patches(self, planes: Array, groups: slice, sums: Array) -> list[Call]:
         """One product per group, of the weights and every window written out in full."""
@@ -122,6 +136,7 @@ class _Convolution:
         group, channel, row, pixel, _ = planes.strides
         patches, calls = self._gather(
             planes,
+            sums.shape[3],
             (len(planes), group),
             (down.taps, down.dilation * row),
             (across.taps, across.dilation * pixel),
@@ -138,6 +153,7 @@ class _Convolution:
         group, channel, row, pixel, _ = planes.strides
         lines, calls = self._gather(
             planes,
+            columns,
             (nb_groups, group),
             (down.cells(nb_rows), row),
             (across.taps, across.dilation * pixel),
@@ -161,10 +177,12 @@ class _Convolution:
             calls += _products(weights, windows, blocked)
         return calls
 
-    def _gather(self, planes: Array, *axes: tuple[int, int]) -> tuple[Array, list[Call]]:
+    def _gather(
+        self, planes: Array, columns: int, *axes: tuple[int, int]
+    ) -> tuple[Array, list[Call]]:
         """Floats that hold the given (size, stride) axes of `planes`, then a row of windows."""
         images, pixel = planes.shape[4], planes.strides[3]
-        shape, strides = zip(*axes, (self.across.windows, self.across.stride * pixel), strict=True)
+        shape, strides = zip(*axes, (columns // images, self.across.stride * pixel), strict=True)
         view = as_strided(planes, (*shape, images), (*strides, planes.itemsize))
         if self.is_pointwise and planes.dtype == self.dtype:
             return view, []
@@ -194,5 +212,5 @@ def _products(weights: Array, windows: Array, sums: Array) -> list[Call]:
     return [partial(np.matmul, weights[..., np.newaxis, :, :], *panels), *rest]
 
 
-def _column(channels: slice, values: Array) -> Array:
-    return values[channels, np.newaxis]
+def _per_plane(channels: slice, values: Array) -> Array:
+    return values[channels, np.newaxis, np.newaxis, np.newaxis]

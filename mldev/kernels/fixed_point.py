@@ -22,9 +22,10 @@ def round_away(x: ArrayLike) -> Array:
     values = np.asarray(x)
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
-    # Adding a whole half would carry 0.49999997 up to 1.
+    # Adding a whole half would carry 0.49999997 up to 1. `clip` is a much quicker `copysign` here:
+    # a value within the bounds is only doubled, and still truncates to 0.
     under_half = np.nextafter(values.dtype.type(0.5), values.dtype.type(0))
-    rounded: Array = np.trunc(values + np.copysign(under_half, values))
+    rounded: Array = np.trunc(values + values.clip(-under_half, under_half))
     return rounded
 
 

@@ -6,12 +6,17 @@ import numpy as np
 
 from mldev.kernels.epilogue import Epilogue, FloatEpilogue
 from mldev.kernels.fixed_point import activation_range
-from mldev.kernels.program import TILE_BYTES, Call, Program, even_slices, run_programs, scratch
+from mldev.kernels.program import (
+    BYTES_PER_OUTPUT,
+    TILE_BYTES,
+    Call,
+    Program,
+    even_slices,
+    run_programs,
+    scratch,
+)
 from mldev.kernels.weighted import HYBRID_MAGNITUDE, Arithmetic, Formats, Layer, exact_float_type
 from mldev.tensor import Array, TensorInfo
-
-# A sum, its float64 copy and the narrow result.
-_BYTES_PER_OUTPUT = 14
 
 
 def fully_connected(arithmetic: Arithmetic, input_shape: tuple[int, ...]) -> Layer:
@@ -78,6 +83,6 @@ def _finished(inputs: list[Array], calls: list[Call], sums: Array, epilogue: Epi
     result = scratch("result", sums.shape, epilogue.dtype)
     outputs = sums.shape[-1]
     tiles, targets = sums.reshape(-1, outputs), result.reshape(-1, outputs)
-    for rows in even_slices(len(tiles), TILE_BYTES // (_BYTES_PER_OUTPUT * outputs)):
+    for rows in even_slices(len(tiles), TILE_BYTES // (BYTES_PER_OUTPUT * outputs)):
         calls = calls + epilogue.calls(tiles[rows], targets[rows], np.asarray)
     return Program(inputs, calls, result)

@@ -23,6 +23,9 @@ TILE_BYTES = 3 << 20
 Smaller ones would fit L2, but make the calls so short that engines queue for the GIL.
 """
 
+BYTES_PER_OUTPUT = 14
+"""A sum, its float64 copy and the narrow result."""
+
 _ALIGNMENT = 64
 # Untouched pages cost nothing, and a roomy start lets all layers share the same hot lines.
 _SMALLEST_BLOCK = 4 << 20

@@ -19,6 +19,8 @@ def transpose_convolution(
 ) -> Layer:
     """`down` and `across` are the forward convolution's windows over this layer's output."""
     image, outputs = formats.input.shape, len(weights)
+    # Phases beyond the output's end would only take up memory.
+    down, across = (one._replace(stride=min(one.stride, one.inside.stop)) for one in (down, across))
     rows, columns = _phase_windows(down, image[1]), _phase_windows(across, image[2])
     growth = [
         (0, rows.taps * down.stride - down.taps),

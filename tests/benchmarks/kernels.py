@@ -72,9 +72,8 @@ async def best_times(timers, least=1):
     """Each timer's best seconds per sample over interleaved rounds of about equal length."""
     counts = {}
     for name, timer in timers.items():
-        await timer(least)
         start = time.perf_counter()
-        await timer(least)
+        await timer(least)  # This also warms up.
         counts[name] = least * max(1, int(ROUND_SECONDS / (time.perf_counter() - start)))
     rounds = [{name: await timers[name](counts[name]) for name in timers} for _ in range(ROUNDS)]
     return {name: min(times[name] for times in rounds) for name in timers}
@@ -100,7 +99,7 @@ async def gain_from_two_engines(path):
             count: partial(time_map, device, await device.deploy(path), expected)
             for count, device in ((1, one), (2, two))
         }
-        times = await best_times(timers, least=16)
+        times = await best_times(timers, least=2 if path.stem == LARGE else 16)
     return times[1] / times[2]
 
 

@@ -1,9 +1,11 @@
 """Sub-batches, and the scratch memory that layers share."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from mldev.descriptors import Convolution2dQueueDescriptor
 from mldev.graph import plan
 from mldev.loaders import load_graph
 from support import layers, tflite
@@ -34,3 +36,14 @@ def test_threads_and_run_sizes_share_nothing(rng):
         for results in pool.map(run_all, range(3)):
             for start, result in results.items():
                 np.testing.assert_array_equal(result, np.concatenate(expected[start:]))
+
+
+def test_a_long_signal_is_not_written_out_whole(rng):
+    """All its windows at once would take 330 MB."""
+    x, weights = (rng.normal(size=(1, 1, size, 1)).astype("float32") for size in (160_000, 512))
+    tracemalloc.start()
+    (result,) = Convolution2dQueueDescriptor().execute(x, weights)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    tflite.assert_same(result.ravel(), np.correlate(x.ravel(), weights.ravel()))
+    assert peak < 40e6
