@@ -1,6 +1,7 @@
 """Reading and writing .npy and .npz files a piece at a time. Nothing is ever unpickled."""
 
 import contextlib
+import io
 import lzma
 import math
 import os
@@ -30,6 +31,7 @@ MAX_ARRAYS = 100_000
 
 _FORMAT = b"mldev arrays 1"
 _ZIP_MAGIC = b"PK"
+_LONGEST_HEADER = 4096
 _DAMAGE = (
     *(ValueError, TypeError, IndexError, SyntaxError, tokenize.TokenError),  # NumPy's header
     *(EOFError, OSError, OverflowError, RuntimeError, zipfile.BadZipFile),  # zipfile
@@ -72,6 +74,9 @@ class StoredArray:
             yield stream
 
     def _take(self, stream: IO[bytes], count: int) -> Array:
+        # Checked only now, so that a file may hold other things beside the arrays in use.
+        if self.dtype.kind not in "biufU":
+            raise ValidationError(f"{self.label}: expected real numbers or text, got {self.dtype}")
         size = count * self.dtype.itemsize
         check_size(self.label, size)
         stored = np.frombuffer(stream.read(size), self.dtype, count)
@@ -143,18 +148,17 @@ def _reading(label: str) -> Iterator[None]:
 
 
 def _read_header(label: str, open_stream: Callable[[], IO[bytes]], size: int) -> StoredArray:
-    with _reading(label), open_stream() as stream, warnings.catch_warnings():
+    with _reading(label), open_stream() as whole, warnings.catch_warnings():
+        stream = io.BytesIO(whole.read(_LONGEST_HEADER))
         warnings.simplefilter("ignore")  # NumPy remarks on old headers, and reads them.
         major, _ = npy.read_magic(stream)
         read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, fortran_order, dtype = read(stream)
         offset = stream.tell()
-    if dtype.kind not in "biufU" or not dtype.itemsize:
-        raise ValidationError(f"{label}: expected an array of real numbers or text, got {dtype}")
     if len(shape) > MAX_RANK + 1 or not all(type(n) is int and 0 <= n < 1 << 40 for n in shape):
         raise ValidationError(f"{label}: the shape {shape} is not valid")
     expected = math.prod(shape) * dtype.itemsize
-    if size - offset != expected:
+    if size - offset != expected and not dtype.hasobject:
         raise ValidationError(
             f"{label}: expected {expected} bytes of data for {dtype} {shape}, found {size - offset}"
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import mldev
 from mldev.cli.output import print_error
 from mldev.errors import MLDevError
 
@@ -25,6 +27,8 @@ _SECONDS_TO_UNWIND = 0.7
 def main() -> NoReturn:
     """Run the command line and exit."""
     _exit_if_stuck_after_interrupt()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     try:
         status = invoke(sys.argv[1:])
     except KeyboardInterrupt:
@@ -78,9 +82,7 @@ def _application(command: str) -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"mldev {version('mldev-sim')}")
+        print(f"mldev {mldev.__version__}")
         raise typer.Exit
 
 

@@ -5,23 +5,24 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Annotated, Any, TypeAlias
 
 import typer
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-_UNLIMITED_WIDTH = 100_000
-
 
 def printable(text: object) -> str:
     """`text` with line breaks and terminal controls spelled out as escapes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    if (line := str(text)).isprintable():
+        return line
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def shortened(name: str, width: int = 48) -> str:
@@ -31,7 +32,10 @@ def shortened(name: str, width: int = 48) -> str:
 
 def print_line(text: object = "", style: str | None = None) -> None:
     """Print one line on stdout, in a rich style such as "bold" or "red"."""
-    console.print(Text(printable(text), style or ""))
+    if style:
+        console.print(Text(printable(text), style))
+    else:
+        print(printable(text))
 
 
 def print_error(message: str) -> None:
@@ -43,19 +47,18 @@ def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
 ) -> None:
     """Print rows under their headings. A heading that starts with ">" is aligned right."""
-    table = Table(box=None, pad_edge=False)
-    for heading in columns:
-        table.add_column(
-            Text(printable(heading.removeprefix(">"))),
-            justify="right" if heading.startswith(">") else "left",
-            overflow="fold",
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    # rich's Table takes a millisecond a row, which would double `mldev info` on a deep model.
+    headings = [heading.removeprefix(">") for heading in columns]
+    cells = [[printable(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
     if title is not None:
         print_line(title, "bold")
-    # In a pipe, each row stays on one line.
-    (console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)).print(table)
+    for row in cells:
+        padded = []
+        for heading, width, cell in zip(columns, widths, row, strict=False):
+            padding = " " * (width - cell_len(cell))
+            padded.append(padding + cell if heading.startswith(">") else cell + padding)
+        print_line("  ".join(padded).rstrip(), "bold" if row is cells[0] else None)
 
 
 def print_json(document: object) -> None:

@@ -21,7 +21,7 @@ async def run_test(
     device: Device | None = None,
     advance: Callable[[int], object] = lambda count: None,
 ) -> Report:
-    """Run one test on `device`, which must not be started, and close it.
+    """Run one test on `device`, which must not be started, or on a new one.
 
     What goes wrong on the way is in the report, not raised. `advance` is told of finished ops.
     """

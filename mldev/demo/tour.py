@@ -31,7 +31,7 @@ async def tour(count: int, seed: int = 0) -> TourResult:
     """Classify `count` clips, one op each, and measure it."""
     clips, labels = tone_samples(count, seed)
     async with Device(queue_pairs=QUEUE_PAIRS, queue_size=BURST_SIZE) as device:
-        model = await device.deploy(tones_model(), max_batches=MAX_BATCHES)
+        model = await device.deploy(tones_model(), name="tones", max_batches=MAX_BATCHES)
         started = time.perf_counter()
         shares = zip(device.queue_pairs, np.array_split(clips, QUEUE_PAIRS), strict=True)
         parts = await asyncio.gather(*(_in_bursts(qp, model, share) for qp, share in shares))

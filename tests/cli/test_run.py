@@ -137,15 +137,17 @@ def test_damage_late_in_a_file_leaves_the_old_output():
 
 
 def test_memory_does_not_grow_with_the_file():
-    np.savez_compressed("in.npz", np.zeros((200_000, 128), np.int8))
+    def peak(count):
+        np.savez_compressed("in.npz", np.zeros((count, 128), np.int8))
+        tracemalloc.start()
+        try:
+            assert mldev("run tones.tflite in.npz -o out.npz").status == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
     run_tones()  # Imports are not the command's memory.
-    tracemalloc.start()
-    try:
-        assert mldev("run tones.tflite in.npz -o out.npz").status == 0
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 200_000 * 128 / 3
+    assert peak(100_000) - peak(10_000) < 1_000_000  # The samples differ by 11 MB.
 
 
 @pytest.mark.parametrize("name", ["kws_ref_model", "split_concat"])

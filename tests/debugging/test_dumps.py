@@ -73,6 +73,15 @@ def test_bad_lines_are_named(tmp_path, text, cause):
         compare_text(tmp_path, text)
 
 
+def test_pickles_are_never_loaded(tmp_path):
+    pickled = np.array([{"from": "the card"}] * 8)
+    np.savez(tmp_path / "d.npz", levels=RECORDS[1].value, notes=pickled)
+    assert compare(GRAPH, [CLIP], tmp_path / "d.npz").passed
+    np.savez(tmp_path / "d.npz", levels=pickled)
+    with pytest.raises(ValidationError, match="got object"):
+        compare(GRAPH, [CLIP], tmp_path / "d.npz")
+
+
 def test_limits(tmp_path, monkeypatch):
     with open(tmp_path / "huge.log", "wb") as sparse:
         sparse.truncate(dumps.MAX_TEXT_BYTES + 1)
