@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         StateError,
         ValidationError,
     )
-    from mldev.graph import Graph, GraphBuilder, TraceRecord
+    from mldev.graph import Graph, GraphBuilder, GraphTensor, TraceRecord
     from mldev.tensor import TensorInfo
 
     __version__: str
@@ -48,7 +48,7 @@ _HOMES = {
     "device.queue_pair": "QueuePair",
     "device.virtual": "DeadlockError SpinError new_virtual_loop simulate",
     "errors": "ErrorCode MLDevError ModelError OpError QueueFull StateError ValidationError",
-    "graph": "Graph GraphBuilder TraceRecord",
+    "graph": "Graph GraphBuilder GraphTensor TraceRecord",
     "tensor": "TensorInfo",
 }
 _MODULES = ("descriptors", "faults", "harness", "kernels", "timing")
@@ -61,6 +61,7 @@ __all__ = [
     "ErrorCode",
     "Graph",
     "GraphBuilder",
+    "GraphTensor",
     "IOInfo",
     "IOLayout",
     "IOType",

@@ -21,6 +21,8 @@ class Poller:
         self._gave_up_gil = 0
         self._activity: tuple[int, int] | None = None
         self._quiet_since = 0
+        self._parked = 0
+        self._last_return = 0
 
     def note_empty_call(self) -> None:
         """A `_nowait` call moved no op. The workers run on the loop, so it must get a turn."""
@@ -63,6 +65,8 @@ class Poller:
         now, activity = clock.now(), (scheduler.accepted, scheduler.unfinished)
         if activity != self._activity:
             self._activity, self._quiet_since = activity, now
+        elif not self._parked:  # Time that the caller spent elsewhere was not spent polling.
+            self._quiet_since += now - self._last_return
         quiet = now - self._quiet_since
         if quiet > _MAX_QUIET_NS:
             self._activity = None
@@ -70,4 +74,9 @@ class Poller:
                 "a loop has called poll() for a year of virtual time, and no op has begun or "
                 "ended.\n" + describe_tasks(clock.loop)
             )
-        await runtime.watchers.wait(clock, until=now + max(quiet // 16, _MIN_STEP_NS))
+        self._parked += 1
+        try:
+            await runtime.watchers.wait(clock, until=now + max(quiet // 16, _MIN_STEP_NS))
+        finally:
+            self._parked -= 1
+            self._last_return = clock.now()
