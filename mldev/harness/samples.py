@@ -1,0 +1,53 @@
+"""Inputs for a model under test: the user's samples, or random ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mldev.errors import ValidationError
+from mldev.graph import Graph
+from mldev.tensor import Array, TensorInfo
+
+MAX_BYTES = 2**31
+
+
+def sample_inputs(graph: Graph, inputs: Sequence[Array] | None, groups: int) -> list[Array]:
+    """For each input, `groups` times its declared axis 0. Given samples repeat as needed."""
+    infos = graph.input_infos
+    if groups * sum(info.size for info in infos) > MAX_BYTES:
+        raise ValidationError(
+            f"the inputs of {groups * graph.batch_step} batches are above the limit of "
+            f"{MAX_BYTES >> 30} GiB"
+        )
+    if inputs is None:
+        rng = np.random.default_rng(0)
+        return [_random(info, groups, rng) for info in infos]
+    if not isinstance(inputs, list | tuple) or len(inputs) != len(infos):
+        raise ValidationError(f"inputs: expected a list of {len(infos)} arrays, one for each input")
+    return [_repeated(given, info, groups) for given, info in zip(inputs, infos, strict=True)]
+
+
+def _repeated(given: Array, info: TensorInfo, groups: int) -> Array:
+    array = np.asarray(given, object if info.dtype == object else None)
+    sizes_fit = array.ndim == info.rank and all(
+        declared in (None, size)
+        for declared, size in zip(info.shape[1:], array.shape[1:], strict=True)
+    )
+    if not (sizes_fit and len(array) and array.dtype == info.dtype):
+        raise ValidationError(
+            f"inputs: expected samples of {info} joined on axis 0, got {array.dtype} {array.shape}"
+        )
+    return array.take(range(groups * info.shape[0]), axis=0, mode="wrap")
+
+
+def _random(info: TensorInfo, groups: int, rng: np.random.Generator) -> Array:
+    if not info.is_static or info.dtype == object:
+        raise ValidationError(
+            f"inputs: {info.name} is {info}, so its time depends on the data; give typical samples"
+        )
+    shape = (groups * info.shape[0], *info.shape[1:])
+    if info.is_quantized:
+        bounds = np.iinfo(info.dtype)
+        return rng.integers(bounds.min, bounds.max, shape, info.dtype, endpoint=True)
+    # Plain integers may be indices, and these become 0.
+    return rng.random(shape, np.float32).astype(info.dtype)
