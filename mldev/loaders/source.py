@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
+from errno import ENOMEM
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -69,6 +70,8 @@ def as_model_error(label: str) -> Iterator[None]:
         yield
     except MLDevError as error:
         raise ModelError(f"cannot load {label}: {error}", errno=error.errno) from error
+    except MemoryError as error:
+        raise ModelError(f"cannot load {label}: out of memory ({error})", errno=ENOMEM) from error
     except Exception as error:
         # Nothing verifies a FlatBuffer, so damage can surface as almost any exception.
         cause = f"{type(error).__name__}: {error}"

@@ -13,6 +13,7 @@ from mldev.loaders.tflite.operators import OPERATORS
 from mldev.loaders.tflite.reader import FileOperator, ModelFile
 from mldev.tensor import TensorInfo
 
+_MAX_CORRECTED_BYTES = 1 << 24
 _WAY_OUT = '. backend="litert" runs more: `pip install ".[litert]"` in a clone of mldev'
 
 
@@ -100,13 +101,17 @@ class _Translation:
     def _resolved(self, index: int, declared: TensorInfo, shape: tuple[int, ...]) -> TensorInfo:
         """Converters leave placeholders for shapes, and LiteRT recomputes them as this does.
 
-        Only a fixed shape for one of the model's own outputs is a promise, which `validate` checks.
+        A size that the file calls fixed is kept, for `validate` to refuse, if it is a promise to
+        the user or if the tensor would be so large that damage is the likelier cause.
         """
-        if shape == declared.shape or (
-            index in self._file.outputs and declared.shape and not self._file.free_axes(index)
-        ):
+        if shape == declared.shape:
             return declared
-        return declared.replace(shape=shape)
+        resolved, free = declared.replace(shape=shape), self._file.free_axes(index)
+        contradicts = declared.rank not in (0, len(shape)) or any(
+            size != shape[axis] for axis, size in enumerate(declared.shape) if axis not in free
+        )
+        matters = index in self._file.outputs or resolved.size > _MAX_CORRECTED_BYTES
+        return declared if contradicts and matters else resolved
 
     def _skip(self, operator: FileOperator) -> None:
         """Stand in for a refused operator's outputs, so that later refusals are found too."""
