@@ -17,6 +17,7 @@ from mldev.kernels.elementwise import (
 )
 from mldev.kernels.fixed_point import (
     ACTIVATION_BOUNDS,
+    INT32_MAX,
     activation_range,
     quantize_multiplier,
     rescale,
@@ -164,7 +165,9 @@ def _gelu_by_tanh(x: Array) -> Array:
 
 
 def _elu(x: Array, expm1: Function = np.expm1) -> Array:
-    return np.where(x < 0, expm1(x), x)
+    result = expm1(x.clip(-_INFINITY, _ZERO))
+    result += x.clip(_ZERO, _INFINITY)
+    return result
 
 
 def _logistic(x: Array, exp: Function = np.exp) -> Array:
@@ -182,7 +185,7 @@ def _interpolated_sigmoid(x: Array, scale: float, bits: int) -> tuple[Array, Arr
         multiplier, shift = scale * 4096 * 3, 0
         while multiplier <= 32767 / 2 and shift <= 30:
             multiplier, shift = multiplier * 2, shift + 1
-        position = (x * int(multiplier) + ((1 << shift) >> 1)) >> shift
+        position = (x * min(int(multiplier), INT32_MAX) + ((1 << shift) >> 1)) >> shift
     table = (65536 * _logistic(np.arange(256) / 24)).astype(np.int64)
     table += np.array(list(_SIGMOID_EXCESS), np.int64)
     index, fraction = np.divmod(np.abs(position), 1 << bits)
@@ -220,7 +223,7 @@ def _quantized_tanh(operands: Operands) -> Function:
 
     def wide(x: Array) -> Array:
         position, value = _interpolated_sigmoid(x, source.scale, 8)
-        return (np.where(position >= 0, value - 2**23, 2**23 - value - 1) + 2**7) >> 8
+        return np.where(position >= 0, value - 2**23 + 2**7, 2**23 - value + 2**7 - 1) >> 8
 
     if source.dtype == np.int16:
         return operands.on_steps(wide)

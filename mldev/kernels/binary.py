@@ -18,6 +18,7 @@ from mldev.kernels.elementwise import (
 )
 from mldev.kernels.fixed_point import high_multiply, quantize_multiplier, rounding_shift
 from mldev.kernels.layout import Function
+from mldev.kernels.tables import saturate
 from mldev.kernels.transcendental import bit_length, reciprocal
 from mldev.tensor import Array
 
@@ -92,8 +93,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _floor_divide(a: Array, b: Array) -> Array:
-    quotient: Array = np.floor(np.divide(a, b, dtype=np.float64)).astype(a.dtype)
-    return quotient
+    quotient = np.floor(np.divide(a, b, dtype=np.float64))
+    return np.asarray(quotient, a.dtype) if a.dtype.kind == "f" else saturate(quotient, a.dtype)
 
 
 def _nonzero_divisor(operands: Operands, zero: int = 0) -> Callable[[Array], None]:

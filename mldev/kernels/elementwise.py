@@ -8,7 +8,7 @@ import numpy as np
 
 from mldev.errors import ValidationError
 from mldev.kernels.fixed_point import activation_range, quantize_multiplier, rescale
-from mldev.kernels.layout import Function
+from mldev.kernels.layout import Function, in_pieces
 from mldev.kernels.tables import tabulate, tabulate_pairs
 from mldev.tensor import Array, TensorInfo
 
@@ -21,6 +21,8 @@ NUMERIC = (*FLOAT, *QUANTIZED, *INDEX)
 # NumPy pays for each pass of its inner loop, so a broadcast constant is repeated to this length.
 _LONG_LOOP = 1024
 _LARGEST_REPEAT = 1 << 16
+# A table of 65536 entries takes a millisecond to fill, which a smaller tensor would not repay.
+_WORTH_A_LARGE_TABLE = 256
 
 
 @attrs.frozen
@@ -29,7 +31,7 @@ class Operands:
 
     inputs: tuple[TensorInfo, ...]
     output: TensorInfo
-    constants: tuple[Array | None, ...] = ()
+    constants: tuple[Array | None, ...]
     activation: str | None = None
     rounding: str = "litert"
 
@@ -44,12 +46,12 @@ class Operands:
     def on_steps(self, formula: Function) -> Function:
         """A function of stored values, from one of int64 distances from the zero points."""
         output = self.output
-        low, high = activation_range(self.activation, output)
+        low, high = np.array(activation_range(self.activation, output), np.int64)
         zero_points = [tensor.zero_point for tensor in self.inputs]
 
         def convert(*codes: Array) -> Array:
-            pairs = zip(codes, zero_points, strict=False)
-            steps = formula(*(np.subtract(x, zero, dtype=np.int64) for x, zero in pairs))
+            pairs = zip(codes, zero_points, strict=True)
+            steps = formula(*[x.astype(np.int64) - zero for x, zero in pairs])
             return np.asarray((steps + output.zero_point).clip(low, high), output.dtype)
 
         return convert
@@ -77,9 +79,23 @@ def uses_scales(tensor: TensorInfo) -> bool:
 
 
 def rescaler(ratio: float) -> Function:
-    """Multiplies int32 values by `ratio` in TFLite's fixed point."""
+    """Multiplies int32 values, held in int64, by `ratio` in TFLite's fixed point."""
     multiplier, exponent = quantize_multiplier(ratio)
-    return lambda x: rescale(x, multiplier, exponent)
+    if exponent > 0:
+        return lambda x: rescale(x, multiplier, exponent)
+    bits = 31 - exponent
+    halves = 2**30 + (exponent < 0) * (1 << (bits - 1))
+
+    def scale_down(x: Array) -> Array:
+        # `rescale` in half the passes: its two roundings are one shift, whose ties go by the sign.
+        product: Array = x * multiplier
+        if exponent:
+            product += (product >> 63) << 31
+        product += halves
+        product >>= bits
+        return product
+
+    return scale_down
 
 
 def refuse_where(outside: Function, message: str) -> Callable[[Array], None]:
@@ -92,13 +108,10 @@ def refuse_where(outside: Function, message: str) -> Callable[[Array], None]:
 
 def prepare(operation: Operation, operands: Operands) -> Function:
     """The kernel of an operation on one or two inputs."""
-    dtype = operands.inputs[0].dtype
-    if not (operands.quantized and operation.quantized):
-        function = _clamp(operation.plain, operands) if operation.fusible else operation.plain
-    elif len(operands.inputs) == 1:
-        function = tabulate(operation.quantized(operands), dtype)
+    if operands.quantized and operation.quantized:
+        function = tabulated(operation.quantized(operands), operands)
     else:
-        function = _tabulate_binary(operation.quantized(operands), operands)
+        function = _clamp(operation.plain, operands) if operation.fusible else operation.plain
     if len(operands.inputs) > 1:
         function = broadcasting(function, operands)
     check = operation.check(operands) if operation.check else None
@@ -112,16 +125,19 @@ def prepare(operation: Operation, operands: Operands) -> Function:
     return checked
 
 
-def _tabulate_binary(function: Function, operands: Operands) -> Function:
-    dtype = operands.inputs[0].dtype
-    left, right = (x.ravel() if x is not None and x.size == 1 else None for x in operands.constants)
-    if right is not None:
-        of_left = tabulate(lambda a: function(a, right), dtype)
-        return lambda a, _: of_left(a)
-    if left is not None:
-        of_right = tabulate(lambda b: function(left, b), operands.inputs[1].dtype)
-        return lambda _, b: of_right(b)
-    return tabulate_pairs(function, dtype) if dtype.itemsize == 1 else function
+def tabulated(function: Function, operands: Operands) -> Function:
+    """The quickest form of a function of one or two arrays of stored values."""
+    scalars = [x.ravel() if x is not None and x.size == 1 else None for x in operands.constants]
+    free = [index for index, scalar in enumerate(scalars) if scalar is None] or [0]
+    dtype = operands.inputs[free[0]].dtype
+    index_bytes = dtype.itemsize * len(free)
+    if index_bytes > (2 if operands.output.nb_elements >= _WORTH_A_LARGE_TABLE else 1):
+        return in_pieces(function)
+    if len(free) == 2:
+        return tabulate_pairs(function, dtype)
+    (index,) = free
+    look_up = tabulate(lambda x: function(*scalars[:index], x, *scalars[index + 1 :]), dtype)
+    return lambda *arrays: look_up(arrays[index])
 
 
 def _clamp(function: Function, operands: Operands) -> Function:

@@ -26,18 +26,22 @@ def memory_order(strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, 
 
 
 def in_pieces(function: Function) -> Function:
-    """An elementwise function of any array, from one of short contiguous vectors."""
+    """Feed an elementwise function short contiguous vectors, if its arrays are laid out alike."""
 
-    def run(x: Array) -> Array:
+    def run(x: Array, *others: Array) -> Array:
+        for other in others:
+            if other.shape != x.shape or other.strides != x.strides:
+                return function(x, *others)
         order, back = memory_order(x.strides)
         turned = x.transpose(order)
-        flat = turned.ravel()
-        result = function(flat[:_PIECE])
-        if len(flat) > _PIECE:
-            first, result = result, np.empty(len(flat), result.dtype)
-            result[:_PIECE] = first
-            for start in range(_PIECE, len(flat), _PIECE):
-                result[start : start + _PIECE] = function(flat[start : start + _PIECE])
+        flats = [turned.ravel(), *[other.transpose(order).ravel() for other in others]]
+        if x.size <= _PIECE:
+            return function(*flats).reshape(turned.shape).transpose(back)
+        for start in range(0, x.size, _PIECE):
+            piece = function(*[flat[start : start + _PIECE] for flat in flats])
+            if not start:
+                result = np.empty(x.size, piece.dtype)
+            result[start : start + _PIECE] = piece
         return result.reshape(turned.shape).transpose(back)
 
     return run

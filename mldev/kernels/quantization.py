@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mldev.kernels.elementwise import Operands, rescaler
+from mldev.kernels.elementwise import Operands, tabulated
 from mldev.kernels.fixed_point import round_away
 from mldev.kernels.layout import Function, in_pieces
-from mldev.kernels.tables import tabulate
 from mldev.tensor import Array, TensorInfo
 
 
@@ -33,8 +32,8 @@ def quantize(target: TensorInfo) -> Function:
 
 
 def requantize(source: TensorInfo, target: TensorInfo) -> Function:
-    convert = Operands((source,), target).on_steps(rescaler(source.scale / target.scale))
-    return tabulate(convert, source.dtype) if source.dtype.itemsize <= 2 else convert
+    operands = Operands((source,), target, (None,))
+    return tabulated(operands.on_steps(operands.to_output(source.scale)), operands)
 
 
 def dequantize(source: TensorInfo) -> Function:

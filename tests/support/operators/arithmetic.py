@@ -21,7 +21,7 @@ def not_zero(tensor, values):
 
 def unary(draw):
     values = not_negative if draw.name in ("SQRT", "RSQRT", "LOG") else None
-    x = draw.tensor([*draw.shape(0, 3, 3), 200], values=values)
+    x = draw.tensor([*draw.shape(0, 3, 3), draw.choice([8, 300])], values=values)
     if draw.name == "LEAKY_RELU":
         alpha = draw.choice([0.0, 0.01, 0.2, 0.3, 1.7, -0.6])
         return Op(draw.name, [x], [draw.tensor()], "LeakyReluOptions", alpha=alpha)
@@ -57,7 +57,8 @@ def along_rows(draw):
 
 
 def operand_pair(draw, values=None):
-    shape, fixed = draw.shape(1, 4, 9), draw.integer(0, 3)
+    # Small and large tensors take different routes.
+    shape, fixed = [*draw.shape(0, 3), draw.choice([3, 300])], draw.integer(0, 3)
     shapes = [shape, draw.broadcastable(shape)]
     if draw.name == "ATAN2":  # LiteRT does not broadcast it.
         shapes = [shape, shape]

@@ -199,6 +199,7 @@ def select(draw):
         shapes = [draw.choice([shape, shape[:1], []]), shape, shape]
     else:
         shapes = [draw.broadcastable(shape) for _ in range(3)]
+        shapes[draw.integer(0, 2)] = shape[-1:]  # For single elements, LiteRT infers no shape.
     x = draw.tensor(shapes[1])
     inputs = [draw.tensor(shapes[0], dtype="bool"), x, draw.like(x, shapes[2], fixed=draw.chance())]
     return Op(draw.name, inputs, [draw.like(x)])
