@@ -130,7 +130,7 @@ class Crew:
             outcome = await computation()
             if due > clock.now():
                 await Waiters().wait(clock, until=due)
-            return outcome, clock.now(), False
+            return outcome, clock.now(), True
 
         first, nb_ops = run.ops[0]._verdict, len(run.ops)
         waited = executor.needs_thread(run.nb_batches)
