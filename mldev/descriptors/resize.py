@@ -10,6 +10,7 @@ from mldev.kernels import resize
 from mldev.kernels.elementwise import FLOAT, QUANTIZED
 from mldev.kernels.layout import Function
 
+_LONGEST_SIDE = 1 << 20
 _METHODS = {"bilinear": resize.bilinear, "nearest_neighbor": resize.nearest_neighbor}
 
 
@@ -32,8 +33,8 @@ class ResizeQueueDescriptor(TypedQueueDescriptor):
         (shape,) = shapes
         self.validate_length("the input's shape", shape, 4)
         self.validate_length("size", self.size, 2)
-        if min(*self.size, *shape[1:3]) < 1:
-            self.refuse(f"expected sizes of 1 or more, got {shape[1:3]} to {self.size}")
+        if not all(1 <= side <= _LONGEST_SIDE for side in (*self.size, *shape[1:3])):
+            self.refuse(f"expected sides of 1 to {_LONGEST_SIDE}, got {shape[1:3]} to {self.size}")
         return (shape[0], *self.size, shape[3])
 
     def validate_types(self, info: WorkloadInfo) -> None:

@@ -1,4 +1,4 @@
-"""Workloads that give a tensor another shape or order of axes, or repeat it. Any type will do."""
+"""Workloads that make a tensor, reshape it, reorder its axes or repeat it. Any type will do."""
 
 import math
 from collections.abc import Sequence
@@ -10,28 +10,65 @@ import numpy as np
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.rules import Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, integer, integers
+from mldev.kernels.elementwise import FLOAT, INDEX
 from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 
 @attrs.frozen(eq=False)
-class ConstantQueueDescriptor(TypedQueueDescriptor):
-    """Has no input, and gives `value`."""
-
+class _SourceQueueDescriptor(TypedQueueDescriptor):
     nb_inputs: ClassVar[Count] = 0
 
-    value: Array = attrs.field(converter=np.asarray, repr=False)
+    def output_info(self) -> TensorInfo:
+        raise NotImplementedError
 
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         self.validate_num_inputs(input_infos, self.nb_inputs)
-        return [TensorInfo(self.value.shape, self.value.dtype)]
+        return [self.output_info()]
 
     def validate(self, info: WorkloadInfo) -> None:
         self.validate_inferred_outputs(info)
 
+
+@attrs.frozen(eq=False)
+class ConstantQueueDescriptor(_SourceQueueDescriptor):
+    """Has no input, and gives `value`, which it does not copy."""
+
+    value: Array = attrs.field(converter=np.asarray, repr=False)
+
+    def output_info(self) -> TensorInfo:
+        return TensorInfo(self.value.shape, self.value.dtype)
+
     def function(self, info: WorkloadInfo) -> Function:
-        value = self.value[np.newaxis].copy()
-        return lambda: value
+        return lambda: self.value[np.newaxis]
+
+
+@attrs.frozen(eq=False)
+class RangeQueueDescriptor(_SourceQueueDescriptor):
+    """Has no input, and counts from `start` by `delta` up to but not including `limit`."""
+
+    start: float
+    limit: float
+    delta: float = 1
+    data_type: str = "int32"
+
+    def output_info(self) -> TensorInfo:
+        self.validate_choice("data_type", self.data_type, (*FLOAT, *INDEX))
+        with np.errstate(all="ignore"):
+            start, limit, delta = np.array([self.start, self.limit, self.delta], self.data_type)
+            count = float((limit - start) / delta)
+        if not 0 <= count < math.inf:
+            self.refuse(f"steps of {delta} do not lead from {start} to {limit}")
+        return TensorInfo([math.ceil(count)], self.data_type)
+
+    def function(self, info: WorkloadInfo) -> Function:
+        def count() -> Array:
+            # TFLite adds the step again and again, which in float32 differs from a product.
+            steps = np.full((1, *info.output_infos[0].shape), self.delta, self.data_type)
+            steps[:, :1] = self.start
+            return steps.cumsum(1, steps.dtype)
+
+        return count
 
 
 @attrs.frozen(eq=False)

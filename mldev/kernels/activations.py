@@ -208,7 +208,8 @@ def _quantized_logistic(operands: Operands) -> Function:
 
     def wide(x: Array) -> Array:
         position, value = _interpolated_sigmoid(x, source.scale, 9)
-        return np.where(position >= 0, value + 2**9, 2**25 - value + 2**9 - 1) >> 10
+        rounded: Array = np.where(position >= 0, value, 2**25 - value - 1) + 2**9
+        return rounded >> 10
 
     if source.dtype == np.int16:
         return operands.on_steps(wide)
@@ -223,7 +224,8 @@ def _quantized_tanh(operands: Operands) -> Function:
 
     def wide(x: Array) -> Array:
         position, value = _interpolated_sigmoid(x, source.scale, 8)
-        return np.where(position >= 0, value - 2**23 + 2**7, 2**23 - value + 2**7 - 1) >> 8
+        rounded: Array = np.where(position >= 0, value - 2**23, 2**23 - value - 1) + 2**7
+        return rounded >> 8
 
     if source.dtype == np.int16:
         return operands.on_steps(wide)

@@ -69,16 +69,15 @@ def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> F
     taps = sampling.integer_taps if in_integers else sampling.float_taps
     working = np.dtype(f"i{4 * source.dtype.itemsize}" if in_integers else "f4")
     rows = [_Tap(at, weights[:, None].astype(working)) for at, weights in taps(height, size[0])]
-    columns = [
-        _Tap(at, weights.repeat(depth).astype(working)) for at, weights in taps(width, size[1])
-    ]
+    columns = [_Tap(at, weights.astype(working)) for at, weights in taps(width, size[1])]
     blender = _corner_blender if source.dtype == np.uint8 else _separable_blender
     row_size = size[1] * depth
 
     def resize(x: Array) -> Array:
         images = x.shape[0] * x.shape[1]
         sides = [x.take(tap.positions, _COLUMNS).astype(working, copy=False) for tap in columns]
-        blend = blender([side.reshape(images, height, row_size) for side in sides], rows, columns)
+        weights = [tap.weights.repeat(depth) for tap in columns]
+        blend = blender([side.reshape(images, height, row_size) for side in sides], rows, weights)
         result = np.empty((images, size[0], row_size), x.dtype)
         band = max(1, _BAND_ELEMENTS // max(1, images * row_size))
         for start in range(0, size[0], band):
@@ -95,16 +94,16 @@ def _weighted_rows(image: Array, tap: _Tap, band: slice) -> Array:
 
 
 def _corner_blender(
-    sides: list[Array], rows: list[_Tap], columns: list[_Tap]
+    sides: list[Array], rows: list[_Tap], column_weights: list[Array]
 ) -> Callable[[slice], Array]:
     """For uint8, whose rounding depends on the order of TFLite's float32 steps."""
 
     def blend(band: slice) -> Array:
         corners = []
-        for side, column in zip(sides, columns, strict=True):
+        for side, weights in zip(sides, column_weights, strict=True):
             for row in rows:
                 corners.append(_weighted_rows(side, row, band))
-                corners[-1] *= column.weights
+                corners[-1] *= weights
         total = corners[0]
         for corner in corners[1:]:
             total += corner
@@ -115,9 +114,9 @@ def _corner_blender(
 
 
 def _separable_blender(
-    sides: list[Array], rows: list[_Tap], columns: list[_Tap]
+    sides: list[Array], rows: list[_Tap], column_weights: list[Array]
 ) -> Callable[[slice], Array]:
-    across = sides[0] * columns[0].weights + sides[1] * columns[1].weights
+    across = sides[0] * column_weights[0] + sides[1] * column_weights[1]
 
     def blend(band: slice) -> Array:
         total = _weighted_rows(across, rows[0], band)

@@ -6,7 +6,7 @@ import pytest
 from mldev.loaders import load_graph
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
-from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant
+from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant, micro
 
 DOCUMENTED = [
     (name, dtype) for name, types in documented_types().items() if name in MAKERS for dtype in types
@@ -56,15 +56,6 @@ def test_any_order_in_memory(name, dtype):
     [(name, dtype) for dtype, names in IN_TFLITE_MICRO.items() for name in names.split()],
 )
 def test_against_tflite_micro(name, dtype):
-    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-
-    def micro(model, inputs):
-        interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 20)
-        for index, value in enumerate(inputs):
-            interpreter.set_input(value, index)
-        interpreter.invoke()
-        return [interpreter.get_output(0)]
-
     for seed in range(12):
         trial = Trial(name, dtype, seed)
         assert_matches(trial.declare_shapes(), trial.cases, oracle=micro, rounding="tflm")

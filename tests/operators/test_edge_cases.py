@@ -300,7 +300,9 @@ def on_image(name, *operands, options=None, dtype="float32", scale=None, outputs
         (on_image("DEPTH_TO_SPACE"), "block_size: 0"),
         (on_image("GATHER", [1]), "from 0 to 0, got 1"),
         (on_image("GATHER_ND", [0] * 5), "do not suit"),
-        (on_image("RESIZE_BILINEAR", [0, 4]), "1 or more"),
+        (on_image("RESIZE_BILINEAR", [0, 4]), "sides of 1 to"),
+        (on_image("RESIZE_BILINEAR", [1, 1 << 25]), "sides of 1 to"),
+        (Op("RANGE", [ints(0), ints(5), ints(0)], [Tensor((), "int32")]), "do not lead"),
         (
             on_image(
                 "RESIZE_BILINEAR",

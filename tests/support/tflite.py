@@ -159,6 +159,18 @@ def reference(model, inputs):
     return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
 
 
+def micro(model, inputs):
+    """TFLite Micro's first output for one case. The test is skipped where it has no wheel."""
+    import pytest
+
+    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 20)
+    for index, value in enumerate(inputs):
+        interpreter.set_input(value, index)
+    interpreter.invoke()
+    return [interpreter.get_output(0)]
+
+
 def reference_tensors(model, inputs):
     """Every tensor that an operator writes in LiteRT for one case, by the file's index."""
     interpreter = _invoke(model, inputs, experimental_preserve_all_tensors=True)

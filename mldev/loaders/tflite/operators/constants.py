@@ -1,19 +1,16 @@
 """Operators whose results follow from shapes and constants, and so are known at load."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mldev.descriptors.shapes import ConstantQueueDescriptor
+from mldev.descriptors.shapes import ConstantQueueDescriptor, RangeQueueDescriptor
 from mldev.descriptors.typed import integers
-from mldev.kernels.elementwise import FLOAT, INDEX
+from mldev.kernels.elementwise import INDEX
 from mldev.loaders.tflite.operator import Operator, Translator
 from mldev.loaders.tflite.operators.binding import Translation
 from mldev.tensor import Array, TensorInfo
-
-_LONGEST_RANGE = 1 << 24
 
 
 def _constant(value: Callable[[Operator], ArrayLike]) -> Translator:
@@ -45,21 +42,12 @@ def _broadcast_shape(operator: Operator) -> ArrayLike:
         operator.unsupported(f"shapes {shapes[0]} and {shapes[1]} do not broadcast")
 
 
-def _range(operator: Operator) -> Array:
-    bounds = [operator.require_constant(index).ravel() for index in range(3)]
-    if any(bound.size != 1 or bound.dtype.name not in (*FLOAT, *INDEX) for bound in bounds):
-        operator.unsupported("start, limit and delta must be single float32, int32 or int64 values")
-    (start,), (limit,), (delta,) = bounds
-    with np.errstate(all="ignore"):
-        count = float((limit - start) / delta)
-    if not 0 <= count <= _LONGEST_RANGE:
-        operator.unsupported(
-            f"a range from {start} to {limit} by {delta}: expected 0 to {_LONGEST_RANGE} steps"
-        )
-    # TFLite adds the step again and again, which in float32 differs from a product.
-    steps = np.full(math.ceil(count), delta)
-    steps[:1] = start
-    return steps.cumsum(dtype=steps.dtype)
+def _range(operator: Operator) -> Translation:
+    bounds, dtype = list(map(operator.require_constant, range(3))), operator.outputs[0].dtype
+    if any(bound.size != 1 or bound.dtype != dtype for bound in bounds):
+        operator.unsupported(f"start, limit and delta must be single {dtype} values")
+    start, limit, delta = (bound.item() for bound in bounds)
+    return RangeQueueDescriptor(start, limit, delta, dtype.name), ()
 
 
 OPERATORS: dict[str, Translator] = {
@@ -67,5 +55,5 @@ OPERATORS: dict[str, Translator] = {
     "RANK": _constant(lambda operator: _source(operator).rank),
     "ZEROS_LIKE": _constant(_zeros),
     "BROADCAST_ARGS": _constant(_broadcast_shape),
-    "RANGE": _constant(_range),
+    "RANGE": _range,
 }
