@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 
 from support import layers, tflite
-
-runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-
-
-def micro(model, inputs):
-    interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 20)
-    for index, value in enumerate(inputs):
-        interpreter.set_input(value, index)
-    interpreter.invoke()
-    return [interpreter.get_output(0)]
+from support.micro import micro
 
 
 def depthwise_convolution(rng, number_format):
