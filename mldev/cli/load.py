@@ -1,33 +1,32 @@
 """`mldev load`: run one scenario."""
 
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated
 
 import typer
 
 from mldev import harness
 from mldev.cli.output import progress_bar
 from mldev.cli.reports.files import CsvOption, JsonOption, Outputs, PageOption, check_writable
-from mldev.errors import ValidationError
-from mldev.harness.reader import BUILT_IN
-
-ScenarioArgument: TypeAlias = Annotated[
-    Path | None, typer.Argument(help="A TOML scenario. With none, a built-in one runs.")
-]
-SetOption: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="FIELD=VALUE", help="Change a field, such as engines=4."),
-]
+from mldev.cli.scenario_options import (
+    ClockOption,
+    DurationOption,
+    ReplicationsOption,
+    ScenarioArgument,
+    SeedOption,
+    SetOption,
+    WarmupOption,
+    read_with_settings,
+)
 
 
 def load(
     scenario: ScenarioArgument = None,
-    clock: Annotated[str | None, typer.Option(help="virtual or real.")] = None,
-    duration: Annotated[float | None, typer.Option(help="Seconds until arrivals stop.")] = None,
-    warmup: Annotated[float | None, typer.Option(help="Seconds to leave uncounted.")] = None,
-    seed: Annotated[int | None, typer.Option(help="The first replication's seed.")] = None,
-    replications: Annotated[int | None, typer.Option(help="Runs to pool.")] = None,
+    clock: ClockOption = None,
+    duration: DurationOption = None,
+    warmup: WarmupOption = None,
+    seed: SeedOption = None,
+    replications: ReplicationsOption = None,
     settings: SetOption = None,
     json: JsonOption = None,
     csv: CsvOption = None,
@@ -56,38 +55,3 @@ def load(
     with progress_bar(spec.name, 1.0) as advance:
         result = harness.run(spec, trace=trace, progress=advance)
     outputs.deliver(result)
-
-
-def read_with_settings(
-    path: Path | None, settings: list[str] | None, **options: Any
-) -> harness.Scenario:
-    changes = {}
-    for setting in settings or ():
-        name, values = parse_setting("--set", setting)
-        if len(values) != 1:
-            raise ValidationError(f"--set: expected one value, or a list in [ ], got {setting!r}")
-        changes[name] = values[0]
-    # These can decide whether the file is valid, so they go in before it is checked.
-    early: dict[str, Any] = {
-        name: changes.pop(name) for name in ("clock", "duration", "warmup") if name in changes
-    }
-    early |= {name: value for name, value in options.items() if value is not None}
-    return harness.with_settings(harness.read_scenario(path or BUILT_IN, **early), changes)
-
-
-def parse_setting(option: str, text: str) -> tuple[str, list[Any]]:
-    """Split FIELD=A,B,C. Values are written as in TOML, but a word needs no quotes."""
-    name, _, values = text.rpartition("=")
-    if not name.strip() or not values.strip():
-        raise ValidationError(f"{option}: expected FIELD=VALUE, got {text!r}")
-    try:
-        return name.strip(), tomllib.loads(f"values = [{values}]")["values"]
-    except (ValueError, RecursionError):
-        return name.strip(), [_number_or_word(word.strip()) for word in values.split(",")]
-
-
-def _number_or_word(word: str) -> float | str:
-    try:
-        return float(word)  # TOML has no ".5".
-    except ValueError:
-        return word

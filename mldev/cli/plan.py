@@ -11,9 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from mldev import harness
-from mldev.cli.load import ScenarioArgument, SetOption, parse_setting, read_with_settings
 from mldev.cli.output import print_error, progress_bar
 from mldev.cli.reports.files import CsvOption, JsonOption, Outputs, PageOption
+from mldev.cli.scenario_options import (
+    DurationOption,
+    ReplicationsOption,
+    ScenarioArgument,
+    SeedOption,
+    SetOption,
+    parse_setting,
+    read_with_settings,
+)
 from mldev.errors import ValidationError
 
 
@@ -27,6 +35,9 @@ def plan(
         list[str] | None, typer.Option(metavar="NAME", help="Raise the load of this stream only.")
     ] = None,
     confirm: Annotated[int, typer.Option(help="Fresh seeds on which the pick must hold.")] = 3,
+    duration: DurationOption = None,
+    seed: SeedOption = None,
+    replications: ReplicationsOption = None,
     settings: SetOption = None,
     workers: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Local processes. Default: one a core.")
@@ -49,7 +60,9 @@ def plan(
     Example: mldev plan --vary engines=1..4 --vary max_batches=1,4,16 --report plan.html
     """
     outputs = Outputs(json, csv, report)
-    spec = read_with_settings(scenario, settings)
+    spec = read_with_settings(
+        scenario, settings, duration=duration, seed=seed, replications=replications
+    )
     grid = dict(map(_parse_vary, vary or ()))
     if len(grid) < len(vary or ()):
         raise ValidationError("--vary: give each field once, with commas between its values")
@@ -86,7 +99,7 @@ def _kept(keep: Path | None) -> Iterator[Path]:
         yield folder
     except BaseException:
         if finished := len(list(folder.glob("*.json"))):
-            print_error(f"{finished} finished points are kept; to go on, add --keep {folder}")
+            print_error(f"the finished points are kept ({finished}); to go on, add --keep {folder}")
         raise
     finally:
         if keep is None and not finished:

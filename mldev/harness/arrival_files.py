@@ -32,9 +32,15 @@ _UNIT_WORDS = {
     "us": ("us", "usec", "micros", "microseconds", "\N{GREEK SMALL LETTER MU}s"),
     "ns": ("ns", "nsec", "nanos", "nanoseconds"),
 }
+# A heading names the arrival time if it has one of these words, and no others but the harmless.
+# "response time" does not.
 _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime", "arrival"}
+_HARMLESS_WORDS = {"request", "start", "date", "stamp", "utc", "epoch", "unix", "in"}.union(
+    *_UNIT_WORDS.values()
+)
 _MAX_TITLE_ROWS = 50
-_NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,60}|\.\d{1,60})([eE][-+]?\d{1,2})?")
+_NUMBER = re.compile(r"[-+]?(\d{1,30}([.,]\d{0,60})?|\.\d{1,60})([eE][-+]?\d{1,2})?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _ISO_TIME = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # A row that holds a time in any spelling is data, so a bad first row is not taken for a title.
 _LIKE_A_TIME = re.compile(r"\W?\d[\d\W_Tt]*([a-zA-Z]{1,3}|[eE][-+]?\d+)?|nan|inf", re.IGNORECASE)
@@ -67,13 +73,14 @@ class ArrivalFile:
         index = self._find_column(header, first_row)
         unit = self.unit or _unit_in(header[index] if index < len(header) else "")
         parser = _TimeParser(unit)
+        width = len(header or first_row[1])
         # Offsets from the first time are exact in 64 bits, where epoch seconds as floats are not.
         offsets, first = array.array("q"), None
         for line, cells in itertools.chain([first_row], rows):
             try:
-                if header and any(cells[len(header) :]):
+                if len(cells) > width and any(cells[width:]):
                     raise ValueError(
-                        f"{len(cells)} cells under {len(header)} headings; write decimals with "
+                        f"{len(cells)} cells, where the top row has {width}; write decimals with "
                         "a point, and quote text that holds a comma"
                     )
                 time = parser.parse(cells[index] if index < len(cells) else "")
@@ -106,7 +113,9 @@ class ArrivalFile:
         headers = [
             at
             for at, (_, cells) in enumerate(top[:-1])
-            if not is_data[at] and is_data[at + 1] and self._named_columns(cells)
+            if not is_data[at]
+            and self._named_columns(cells)
+            and (is_data[at + 1] or not any(is_data[:at]))
         ]
         if not any(is_data):
             where = f", line {top[-1][0]}" if top else ""
@@ -119,7 +128,7 @@ class ArrivalFile:
         if isinstance(self.column, str):
             wanted = _words(self.column)
             return [index for index, cell in enumerate(header) if _words(cell) == wanted]
-        return [index for index, cell in enumerate(header) if _TIME_WORDS & set(_words(cell))]
+        return [index for index, cell in enumerate(header) if _names_the_time(cell)]
 
     def _find_column(self, header: list[str], first_row: _Row) -> int:
         line, cells = first_row
@@ -131,7 +140,9 @@ class ArrivalFile:
         if self.column is None and not candidates:
             filled = [index for index, cell in enumerate(cells) if cell]
             dates = [index for index in filled if _ISO_TIME.match(cells[index])]
-            candidates = dates or filled
+            # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
+            is_split = re.search(r":\d\d,\d{3}\b", ",".join(cells)) and len(header) < len(cells)
+            candidates = filled if is_split or not dates else dates
         if len(candidates) == 1:
             return candidates[0]
         if self.column is not None and not candidates and header:
@@ -147,6 +158,11 @@ def _words(heading: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).casefold())
 
 
+def _names_the_time(heading: str) -> bool:
+    words = set(_words(heading)) - _HARMLESS_WORDS
+    return bool(words) and words <= _TIME_WORDS
+
+
 def _unit_in(heading: str) -> str | None:
     words = set(_words(heading))
     return next((unit for unit, names in _UNIT_WORDS.items() if words & set(names)), None)
@@ -158,6 +174,7 @@ class _TimeParser:
     def __init__(self, unit: str | None) -> None:
         self._unit = unit
         self._form: str | None = None
+        self._mark: str | None = None
 
     def parse(self, cell: str) -> int:
         if _NUMBER.fullmatch(cell):
@@ -176,10 +193,19 @@ class _TimeParser:
         return time
 
     def _number(self, cell: str) -> int:
-        value = decimal.Decimal(cell)
+        if self._mark is None or self._mark not in cell:
+            self._note_mark(cell)
+        value = decimal.Decimal(cell.replace(",", "."))
         if self._unit is None and abs(value) >= _MAX_PLAIN_SECONDS:
             raise ValueError(f'{cell} is too large for seconds; set unit to "ms", "us" or "ns"')
         return round(value * _UNITS[self._unit or "s"])
+
+    def _note_mark(self, cell: str) -> None:
+        """A column has one decimal mark. A comma is one only if it cannot be grouping thousands."""
+        mark = "," if "," in cell else "." if "." in cell else None
+        if mark and (self._mark or _THOUSANDS.fullmatch(cell)):
+            raise ValueError(f"{cell} is ambiguous; write decimals with a point, and no thousands")
+        self._mark = self._mark or mark
 
     @staticmethod
     def _iso(cell: str) -> tuple[str, int]:

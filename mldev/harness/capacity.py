@@ -104,6 +104,8 @@ def plan(
 
 def _grid(scenario: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     """Every combination of the values, smallest first."""
+    if not all(isinstance(values, list | tuple | range) for values in vary.values()):
+        raise fields.expected("vary", "a list of values for each field", vary)
     size = math.prod(len(values) for values in vary.values())
     if not 1 <= size <= fields.MAX_POINTS:
         raise fields.expected("vary", f"1 to {fields.MAX_POINTS:,} combinations", size)

@@ -32,13 +32,12 @@ slo = { p99 = 0.005 }
 """
 
 
-def simple(arrivals, duration=None, timing=MILLISECOND, slo=None, faults=(), **settings):
+def simple(arrivals, duration=None, timing=MILLISECOND, slo=None, **settings):
     """One stream into one model that does not merge, with `settings` as in `with_settings`."""
     scenario = harness.Scenario(
         duration=duration,
         models=[harness.ModelSpec(name="m", max_batches=1, timing=timing)],
         streams=[harness.Stream(model="m", arrivals=arrivals, slo=slo)],
-        faults=faults,
     )
     return harness.with_settings(scenario, settings)
 

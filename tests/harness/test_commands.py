@@ -1,0 +1,162 @@
+import base64
+import csv
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from support.commands import mldev
+from support.scenarios import EXAMPLES, TOML, write
+
+SCENARIOS = EXAMPLES / "scenarios"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, TOML, "s.toml")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.images = set(), "", []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if source := dict(attributes).get("src"):
+            svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True)
+            self.images.append(ElementTree.fromstring(svg))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_json_has_the_documented_fields(tmp_path):
+    outcome = mldev("load s.toml --json out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (outcome.status, report["version"]) == (0, 1)
+    for figures in report["total"], *report["streams"]:
+        assert figures["offered"] == figures["completed"] + figures["rejected"] + figures["failed"]
+        assert figures["throughput"] == pytest.approx(4000, rel=0.1)
+        assert list(figures["latency"]) == ["mean", "p50", "p90", "p99", "p999", "max"]
+    assert f"{report['total']['completed']:,}" in outcome.out
+    assert mldev("load s.toml --json -").json == report
+
+
+def test_with_no_file_a_built_in_scenario_runs():
+    outcome = mldev("load --duration 1.5 --replications 2")
+    assert outcome.status == 0
+    assert "95% confidence" in outcome.out
+
+
+def test_a_missed_slo_exits_with_1():
+    outcome = mldev("load s.toml --set slo.p99=.0001")
+    assert outcome.status == 1
+    assert "An SLO is missed: kws p99." in outcome.out
+
+
+def test_the_clock_can_be_chosen_before_the_file_is_checked(tmp_path):
+    write(tmp_path, re.sub(r"(timing|slo).*\n", "", TOML), "untimed.toml")
+    mldev("load untimed.toml").assert_refused("models[0].timing")
+    assert mldev("load untimed.toml --clock real --duration 0.02 --json -").json["clock"] == "real"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("load none.toml", "none.toml: No such file"),
+        ("load s.toml --set engines", "--set: expected FIELD=VALUE"),
+        ("load s.toml --set engines=1,2", "--set: expected one value"),
+        ("load s.toml --set engnes=1", "did you mean 'engines'"),
+        ("load s.toml --duration -1", "duration: expected"),
+        ("load --json s.toml", "would overwrite s.toml"),
+        ("load s.toml --report no/where.html", "--report: expected a file in a folder"),
+        ("load s.toml --trace .", "--trace: expected a file"),
+        ("plan s.toml --vary engines=4..1", "vary: expected 1 to"),
+        ("plan s.toml --vary engines=1 --vary engines=2", "each field once"),
+        ("plan s.toml --vary engines=one,two", "device.engines: expected a whole number"),
+        ("plan s.toml --workers 0", "--workers"),
+        ("plan s.toml --scheduler nonsense://127.0.0.1:1", "scheduler: cannot connect"),
+    ],
+)
+def test_bad_input_exits_with_2(line, words):
+    mldev(line).assert_refused(words)
+
+
+def test_names_stay_text_everywhere(tmp_path):
+    name = "=1+1<script>[red]$\\x$\N{CJK UNIFIED IDEOGRAPH-732B}\x1b[2J"
+    shown = name.replace("\x1b", "\\x1b")
+    write(
+        tmp_path,
+        f"name = 'kws'\n{TOML}".replace("'kws'", '"kws"').replace('"kws"', json.dumps(name)),
+        "s.toml",
+    )
+    outcome = mldev("load s.toml --report r.html --csv r.csv --trace t.json")
+    assert shown in outcome.out
+    page = Page(tmp_path / "r.html")
+    assert shown in page.text
+    assert page.tags.isdisjoint({"script", "link"})
+    assert len(page.images) == 4
+    (row,) = csv.DictReader((tmp_path / "r.csv").read_text("utf-8").splitlines())
+    assert (row["stream"], row["model"], row["slo_met"]) == (f"'{shown}", f"'{shown}", "True")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {event["name"] for event in events if event["ph"] == "X"} == {name}
+
+
+def test_a_page_is_drawn_when_no_op_arrives(tmp_path):
+    assert mldev("load s.toml --set rate=1e-6 --report r.html").status == 1
+    assert "no op arrived" in Page(tmp_path / "r.html").text
+
+
+def test_plan_says_when_nothing_qualifies(tmp_path):
+    outcome = mldev("plan s.toml --duration 0.1 --set slo.p99=1e-5 --workers 1 --report p.html")
+    assert outcome.status == 1
+    assert "Nothing qualifies" in outcome.out
+    assert len(Page(tmp_path / "p.html").images) == 2
+
+
+def test_weights_tame_the_noisy_neighbour():
+    line = f"load {SCENARIOS / 'noisy_neighbour.toml'} --duration 6"
+    assert mldev(line).status == 0
+    assert mldev(line, "--set", "weights=[1, 1]").status == 1
+
+
+def test_overload_misses_by_loss_or_by_latency():
+    line = f"load {SCENARIOS / 'overload.toml'} --duration 2"
+    assert "missed: steady loss, bursts loss." in mldev(line).out
+    assert "missed: steady p99, bursts p99." in mldev(f"{line} --set queue_size=8192").out
+
+
+def test_plan_weighs_batch_size_against_latency(tmp_path):
+    vary = "--vary max_batches=4,16,32 --vary max_wait=0,0.005 --workers 1"
+    outcome = mldev(f"plan {SCENARIOS / 'batching.toml'} --duration 3 {vary} --csv p.csv")
+    assert outcome.status == 0
+    assert "  max_batches = 16\n  max_wait = 0\nConfirmed on fresh seeds: 2, 3, 4." in outcome.out
+    rows = list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))
+    assert [row["slo_met"] == "True" for row in rows] == [False, False, True, False, True, False]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_keeps_the_finished_points(tmp_path):
+    command = "-m mldev plan s.toml --vary duration=0.1,100000 --workers 1 --keep points"
+    with subprocess.Popen(
+        [sys.executable, *command.split()], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            while process.poll() is None and not list(tmp_path.glob("points/*.json")):
+                time.sleep(0.02)
+            process.send_signal(signal.SIGINT)
+            # The pipe closes only when the worker, with minutes of work left, has gone too.
+            errors = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    assert errors.splitlines()[0].endswith("kept (1); to go on, add --keep points")
