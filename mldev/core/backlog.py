@@ -78,6 +78,13 @@ class Backlog:
         """Move ops into `run`: those of `queue` first, then company from other queues."""
         model, ops, lanes = form.model, run.ops, form.lanes
         room = model.max_batches
+        if form.waiting_batches <= room and len(lanes) == 1:  # Usual, and twice as quick.
+            ops += lanes[queue]
+            for op in ops:
+                op._span = run
+            run.nb_batches, form.waiting_batches = form.waiting_batches, 0
+            self._close(queue, form)
+            return
         asked = []
         others = iter(lanes)
         source: Queue | None = queue
@@ -128,11 +135,13 @@ class Backlog:
 
     def _settle(self, queue: Queue, form: Form) -> None:
         """Close a lane that was taken from or, if it still has ops, send it to the back."""
-        lane = form.lanes.pop(queue)
-        if lane:
-            form.lanes[queue] = lane
-            return
-        del queue.lanes[form]
+        if form.lanes[queue]:
+            form.lanes[queue] = form.lanes.pop(queue)
+        else:
+            self._close(queue, form)
+
+    def _close(self, queue: Queue, form: Form) -> None:
+        del queue.lanes[form], form.lanes[queue]
         if not form.lanes:
             del self.forms[form]
         if not queue.lanes:

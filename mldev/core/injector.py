@@ -1,7 +1,7 @@
 """Draws the ops and calls that fault rules hit."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from itertools import count
 from random import Random
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from mldev.arguments import nanoseconds
 from mldev.core.timeline import Timeline
-from mldev.core.work import Run
+from mldev.core.work import Columns, Run
 from mldev.errors import ModelError, StateError, ValidationError
 from mldev.faults import (
     Corrupt,
@@ -151,26 +151,22 @@ class Injector:
             timeline.record_fault(kind, model, engine, now)
 
 
-def corrupt(
-    outputs: Iterable[tuple[Array, ...]], drawn: Sequence[tuple[int, Random]]
-) -> Iterator[tuple[Array, ...]]:
-    """Pass each op's outputs on, damaging those at the drawn positions."""
-    streams = dict(drawn)  # Once an op: a second flip could undo the first.
-    for position, arrays in enumerate(outputs):
-        if position in streams:
-            arrays = tuple(_damaged(array, streams[position]) for array in arrays)
-        yield arrays
+def corrupt(run: Run, columns: Columns) -> None:
+    """Change one element of each output of the ops that `Corrupt` rules drew."""
+    for position, random in dict(run.corrupted).items():  # Once: a second flip could undo it.
+        if run.ops[position]._span is run:
+            for column in columns:
+                _damage(column[position], random)
 
 
-def _damaged(array: Array, random: Random) -> Array:
-    flat = array.flatten()
-    if flat.size:
-        index = random.randrange(flat.size)
-        if flat.dtype.hasobject:
-            item = flat[index]
-            flat[index] = item + "\ufffd" if isinstance(item, str) else "\ufffd"
-        else:
-            # A high bit of the top byte, so that no tolerance hides it and no zero stays equal.
-            bit = 1 if flat.dtype.kind == "b" else 0x40
-            flat.view(np.uint8)[(index + 1) * flat.itemsize - 1] ^= bit
-    return flat.reshape(array.shape)
+def _damage(array: Array, random: Random) -> None:
+    if not array.size:
+        return
+    index = random.randrange(array.size)
+    element = array.flat[index : index + 1]
+    if array.dtype.hasobject:
+        element[0] = (element[0] if isinstance(element[0], str) else "") + "\ufffd"
+    else:
+        # A high bit of the top byte, so that no tolerance hides it and no zero stays equal.
+        element.view(np.uint8)[-1] ^= 1 if array.dtype.kind == "b" else 0x40
+    array.flat[index : index + 1] = element

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from random import Random
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -16,6 +16,12 @@ from mldev.core.stats import RunStats
 from mldev.errors import ErrorCode
 
 NEVER = 1 << 126
+
+Columns: TypeAlias = Sequence[Any]
+"""A run's results: `columns[output][position]` is that output of the op at that position.
+
+A column of equal shares is one array, so that a view is made only for an op that is read.
+"""
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -32,7 +38,6 @@ class ModelSlot:
     concurrent: bool = True
     state: ModelState = ModelState.STARTED
     owner: Any = None  # The driver's own model.
-    unfinished: int = attrs.field(default=0, init=False)
     in_call: bool = attrs.field(default=False, init=False)
     stats: RunStats = attrs.field(factory=RunStats, init=False)
 
@@ -66,6 +71,7 @@ class Verdict:
 class Span:
     started: int | None
     ended: int | None
+    columns: Columns = ()
 
 
 @attrs.define(eq=False)
@@ -87,6 +93,7 @@ class Run(Span):
         self.model = model
         self.started = started
         self.ended = None
+        self.columns = ()
         self.ops: list[Op] = []
         self.nb_batches = 0
         self.duration = 0  # Modelled time and injected delays.

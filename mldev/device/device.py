@@ -14,7 +14,7 @@ from mldev.core.injector import Injection, Injector
 from mldev.core.lifecycle import DeviceState
 from mldev.core.op import Op
 from mldev.core.scheduler import Scheduler
-from mldev.core.stats import Stats, total
+from mldev.core.stats import Counters, Stats, total
 from mldev.core.timeline import Timeline
 from mldev.core.work import Engine
 from mldev.device import xstats
@@ -285,9 +285,9 @@ class Device:
 
     def stats(self) -> Stats:
         """The counters of all queue pairs and of `infer`."""
-        return total(
-            [self._catalog.call_counters, *(qp._queue.counters for qp in self.queue_pairs)]
-        )
+        arriving = Counters(enqueued=len(self._runtime.arrivals))
+        queue_pairs = (qp._queue.counters for qp in self.queue_pairs)
+        return total([self._catalog.call_counters, arriving, *queue_pairs])
 
     def reset_stats(self) -> None:
         self._runtime.check_loop()

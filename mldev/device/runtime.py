@@ -37,18 +37,25 @@ class Runtime:
         self.watchers = Waiters()  # Woken whenever an op may have ended.
         self.tasks: set[asyncio.Task[None]] = set()
         self.hosts: set[asyncio.Task[None]] = set()  # Those of the tasks that hold workers.
-        self._thread_id = 0
+        # The `infer` calls of this turn of the loop, which go to the scheduler as one burst.
+        self.arriving: Outlet | None = None
+        self.arrivals: list[Op] = []
+        self.thread_id = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = NEVER
 
     def check_loop(self) -> None:
-        """Refuse a call from another loop or thread. The first loop to call is the device's."""
+        """Refuse a call from another loop or thread. The first loop to call is the device's.
+
+        Every call comes through here, so each sees the `infer` calls that were made before it.
+        """
         loop = _running_loop()
         if loop is self.loop or self.state is DeviceState.CLOSED:
-            return
-        if self.loop is None and loop is not None:
-            self.loop, self.clock, self._thread_id = loop, Clock(loop), threading.get_ident()
-        elif loop is not None or threading.get_ident() != self._thread_id:
+            if self.arriving is not None:
+                self.admit_calls()
+        elif self.loop is None and loop is not None:
+            self.loop, self.clock, self.thread_id = loop, Clock(loop), threading.get_ident()
+        elif loop is not None or threading.get_ident() != self.thread_id:
             raise StateError(
                 f"{self.name} belongs to another event loop or thread; reach it with "
                 "asyncio.run_coroutine_threadsafe, or give each loop its own Device",
@@ -74,6 +81,21 @@ class Runtime:
             self.crew.wake()
         if scheduler.op_timeout is not None:
             self.arm_timer()
+
+    def expect_calls(self, outlet: Outlet) -> None:
+        """Begin a burst of `infer` calls. Whatever next uses the scheduler submits it."""
+        self.arriving = outlet
+        if self.crew.can_wake:
+            self.crew.wake()
+        else:
+            self.clock.loop.call_soon(self.admit_calls)
+
+    def admit_calls(self) -> None:
+        outlet, calls = self.arriving, self.arrivals
+        self.arriving, self.arrivals = None, []
+        if outlet is not None and calls:
+            outlet.queue.in_flight -= len(calls)  # Each took its room as it came.
+            self.submit(outlet, calls)
 
     def note_progress(self) -> None:
         if self.watchers.parked:
@@ -128,6 +150,7 @@ class Runtime:
     def halt(self, state: DeviceState, code: ErrorCode, why: str, *, reset: bool = False) -> None:
         """End every unfinished op, abandon running calls and go to `state`, without awaiting."""
         if hasattr(self, "crew"):
+            self.admit_calls()
             self.crew.dismiss()
         self._cancel_timer()
         tell = self._end(self.scheduler.unfinished_ops(), code, why)

@@ -11,7 +11,7 @@ import anyio
 
 from mldev.core.work import Engine, Run
 from mldev.device import blas
-from mldev.device.execution import Executor, Outcome, finish_now
+from mldev.device.execution import Executor, Outcome, finish_now, take_inputs
 from mldev.device.threads import EngineThread
 from mldev.device.waiters import Waiters, resolve
 from mldev.errors import StateError
@@ -83,28 +83,35 @@ class Crew:
             thread.close()
 
     async def _serve(self, engine: Engine, thread: EngineThread) -> None:
-        runtime, now = self._runtime, self._clock.now
-        scheduler = runtime.scheduler
+        runtime, clock = self._runtime, self._clock
+        scheduler, now = runtime.scheduler, clock.now
         free_since, awake_since = None, now()
         while self._active and not engine.hung:
-            run = scheduler.start_run(engine, now(), free_since)
-            runtime.note_progress()
+            if runtime.arriving is not None:
+                runtime.admit_calls()
+            run = (
+                scheduler.start_run(engine, now(), free_since) if scheduler.backlog.forms else None
+            )
+            if runtime.watchers.parked:
+                runtime.watchers.wake()
             if run is None:
-                runtime.arm_timer()
-                await self._wait_for_work(engine)
+                if scheduler.unfinished:
+                    runtime.arm_timer()
+                wake_up = clock.loop.create_future()
+                heapq.heappush(self._idle, (engine.index, wake_up))
+                self.can_wake = not self._waking
+                await wake_up
+                self.can_wake, self._waking = bool(self._idle), False
                 free_since, awake_since = None, now()
                 continue
-            if scheduler.backlog.forms:
+            if self.can_wake and scheduler.backlog.forms:
                 self.wake()
             if engine.hung:
                 return
             outcome, ended, waited = await self._perform(run, thread)
             if not self._active:
                 return
-            marks = () if self._clock.virtual else outcome.marks
-            scheduler.finish(run, ended, outcome.outputs, outcome.failures, marks)
-            if self._clock.virtual:
-                self._clock.virtual.note_progress()
+            scheduler.finish(run, ended, outcome.columns, outcome.failures, outcome.marks)
             free_since = ended if run.duration else None
             del run, outcome  # An idle worker keeps no tensors.
             if waited:
@@ -113,40 +120,34 @@ class Crew:
                 await asyncio.sleep(0)
                 awake_since = now()
 
-    async def _wait_for_work(self, engine: Engine) -> None:
-        future = self._clock.loop.create_future()
-        heapq.heappush(self._idle, (engine.index, future))
-        self.can_wake = not self._waking
-        await future
-        self.can_wake, self._waking = bool(self._idle), False
-
     async def _perform(self, run: Run, thread: EngineThread) -> tuple[Outcome, int, bool]:
-        """Returns the outcome, when the run ended, and whether other tasks ran meanwhile."""
+        """Returns the outcome, when the run ended, and whether the loop has had its share."""
         clock = self._clock
         executor: Executor = run.model.owner._executor
         due = run.started + run.duration if run.duration else 0
-        computation = executor.prepare(run)
+        job = take_inputs(run)
         if clock.virtual:
-            outcome = await computation()
+            outcome = await executor.compute(*job)
+            outcome.marks = ()
             if due > clock.now():
                 await Waiters().wait(clock, until=due)
+            clock.virtual.note_progress()
             return outcome, clock.now(), True
 
-        first, nb_ops = run.ops[0]._verdict, len(run.ops)
-        waited = executor.needs_thread(run.nb_batches)
-        if waited:
+        if waited := executor.needs_thread(run.nb_batches):
             if executor.uses_blas and not self._limits_blas:
                 self._limit_blas()
             self.threads_at_work += 1
             try:
-                outcome = await thread.call(partial(finish_now, computation), due)
+                outcome = await thread.call(partial(finish_now, executor, job), due)
             finally:
                 self.threads_at_work -= 1
         else:
-            outcome = await computation()
-            if waited := due > clock.now():
+            outcome = await executor.compute(*job)
+            if due and (waited := due > clock.now()):
                 await thread.call(lambda: None, due)
-        executor.learn(first, nb_ops, run.nb_batches, outcome)
+        if executor.is_steady:
+            executor.learn(job[2], run.nb_batches, outcome)
         ended = clock.now()
         if outcome.elapsed < run.duration:
             # The engine was done at its deadline, however late this task has been woken.

@@ -22,7 +22,6 @@ from mldev.harness.fields import to_ns
 from mldev.harness.models import Loaded
 from mldev.harness.traffic import Client, Request, Traffic
 
-_NO_OUTPUTS = itertools.repeat(())
 _NO_MODEL: Any = None
 _AFTER_ALL = NEVER - 1
 
@@ -87,7 +86,7 @@ class HeapDriver:
                     while ends[0][0] == now:
                         ended = heappop(ends)[2]
                         traffic.ran(ended, now)
-                        scheduler.finish(ended, now, _NO_OUTPUTS)
+                        scheduler.finish(ended, now)
                         if not (waiting and start(ended.engine, now)):
                             heappush(idle, ended.engine.index)
                     while has_deadlines and idle and start(engines[idle[0]], now):

@@ -13,7 +13,7 @@ import numpy as np
 from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.timeline import Timeline
-from mldev.core.work import NEVER, Run
+from mldev.core.work import NEVER, Run, Span
 from mldev.device.clock import Clock
 from mldev.device.device import Device
 from mldev.device.model import Model
@@ -188,7 +188,8 @@ class LiveDriver:
                 for op in ops:
                     if op.error is None and op.case.expected is not None:
                         self._check(op, op.case.expected)
-                    op._outputs = ()  # Ops are kept until they are booked, and their tensors not.
+                    # Ops are kept until they are booked, and their run's tensors must not be.
+                    op._span = Span(op._span.started, op._span.ended)
                 traffic.collected(queue_pair.index, ops, now)
                 if traffic.clients.exist or now >= traffic.recorder.end:
                     self._generator.wake()

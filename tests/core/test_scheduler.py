@@ -67,7 +67,7 @@ class History:
     def finish(self):
         if run := self.rng.choice(self.scheduler.engines).run:
             failures = {0: OpError(ErrorCode.KERNEL_FAILED, "")} if self.rng.random() < 0.2 else {}
-            self.scheduler.finish(run, self.now, [(op,) for op in run.ops], failures)
+            self.scheduler.finish(run, self.now, [list(run.ops)], failures)
 
     def collect(self):
         ring = self.rng.choice(self.rings)
@@ -111,4 +111,4 @@ def test_every_accepted_op_ends_once_in_order_within_the_bound(seed):
                 assert op._span.ended - op._enqueued <= scheduler.op_timeout
                 assert timed_out == (op._span.ended - op._enqueued == scheduler.op_timeout)
     assert not scheduler.backlog.forms
-    assert {verdict.form.model.unfinished for verdict in history.verdicts} == {0}
+    assert not any(scheduler.has_work(verdict.form.model) for verdict in history.verdicts)
