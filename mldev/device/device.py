@@ -203,8 +203,8 @@ class Device:
 
         try:
             runtime.enter(state)
+            crew.wake()  # Ops that waited for company may run now.
             while drain and is_stopping():
-                crew.wake()
                 runtime.flush_stuck()
                 if not runtime.scheduler.unfinished:
                     break

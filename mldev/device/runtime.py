@@ -115,7 +115,8 @@ class Runtime:
     def _on_timer(self) -> None:
         self._cancel_timer()
         self.scheduler.expire(self.clock.now())
-        self.crew.wake()
+        # An engine whose run ends at this instant chooses before an idle one.
+        self.clock.loop.call_soon(self.crew.wake)
         self.note_progress()
         self.arm_timer()
 

@@ -97,6 +97,16 @@ async def test_a_hung_engine_stays_held_until_reset_and_no_stop_waits_for_it(eng
         )
 
 
+async def test_stops_wait_beside_an_idle_engine_without_spinning():
+    async with Device(engines=2, timing=Linear(1, 0)) as device:
+        qp, model = device.queue_pairs[0], await device.deploy(doubler())
+        await qp.enqueue_burst(ops_of(model, [0]))
+        await model.stop()
+        await model.start()
+        await qp.enqueue_burst(ops_of(model, [1]))
+    assert [op.completed_at for op in qp.dequeue_burst_nowait(2)] == [1, 2]
+
+
 async def test_selftest_times_out_on_a_hang():
     async with Device(faults=[Hang()]) as device:
         with pytest.raises(MLDevError) as caught:
