@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from mldev.core.work import Columns, Run, Verdict
+from mldev.device.intake import LARGE_BYTES
 from mldev.device.packing import Packing
 from mldev.errors import ErrorCode, OpError
 from mldev.graph import Graph
@@ -129,7 +130,11 @@ def finish_now(executor: Executor, job: tuple[Run, list[Any], list[Verdict]]) ->
 
 
 def _join_bytes(pieces: Sequence[Any]) -> Any:
-    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+    if len(pieces) == 1:
+        return pieces[0]
+    if len(pieces[0]) * len(pieces) < LARGE_BYTES:
+        return b"".join(pieces)
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data.toreadonly()
 
 
 def _join(pieces: Sequence[Any], info: TensorInfo, like: tuple[int, ...], groups: int) -> Array:

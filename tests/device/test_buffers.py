@@ -36,6 +36,21 @@ async def test_a_function_cannot_write_to_inputs_or_reach_outputs(device, qp, co
     assert ops[0].outputs[0].flags.writeable
 
 
+async def test_large_tensors_are_copied_and_merged_like_small_ones(device, qp):
+    def first_and_last(rows):
+        assert not rows.flags.writeable
+        return rows[:, [0, -1]]
+
+    wide = TensorInfo((1, 1 << 20))
+    graph = Graph.from_function(first_and_last, [wide], [TensorInfo((1, 2))])
+    model, buffer = await device.deploy(graph, merge=True), np.zeros(wide.shape, "f4")
+    for value in range(3):
+        buffer[:] = value
+        qp.enqueue_burst_nowait([Op(model, buffer)])
+    ops = await qp.dequeue_burst(3, min_ops=3)
+    assert [op.outputs[0].tolist() for op in ops] == [[[0, 0]], [[1, 1]], [[2, 2]]]
+
+
 async def test_output_buffers_are_filled_on_success_only(qp, model):
     frozen = sample(-1)
     frozen.flags.writeable = False
