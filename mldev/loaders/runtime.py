@@ -64,25 +64,26 @@ def group_by_group(call: Call, inputs: Sequence[TensorInfo], outputs: Sequence[T
     def call_each(*arrays: Array) -> list[Array]:
         groups = len(arrays[0]) // rows
         split = [
-            array.reshape(groups, len(array) // groups, *array.shape[1:]) if info.rank else array
+            array.reshape(groups, len(array) // groups, *array.shape[1:])
+            if info.rank
+            else [array[group, ...] for group in range(groups)]
             for array, info in zip(arrays, inputs, strict=True)
         ]
-        results = [call(*[array[group, ...] for array in split]) for group in range(groups)]
-        return list(map(_joined, zip(*results, strict=True), shown_outputs))
+        return list(map(_joined, zip(*map(call, *split), strict=True), shown_outputs))
 
     return call_each
 
 
 def _joined(parts: Sequence[Any], output: TensorInfo) -> Array:
-    arrays = [np.array(part, ndmin=1, copy=None) for part in parts]
-    for array in arrays:
-        # Checked one by one, as two wrong counts could add up to the right one.
-        if len(array) != output.shape[0]:
-            raise OpError(
-                ErrorCode.INVALID_OUTPUT,
-                f"output {output.name!r}: expected shape {output.shape}, got {array.shape}",
-            )
-    return np.concatenate(arrays)
+    if np.ndim(parts[0]) == 0:
+        return np.stack(parts)
+    # Each is checked, as two wrong counts could add up to the right one.
+    if wrong := set(map(len, parts)) - {output.shape[0]}:
+        raise OpError(
+            ErrorCode.INVALID_OUTPUT,
+            f"output {output.name!r}: expected {output.shape[0]} row(s), got {wrong.pop()}",
+        )
+    return np.concatenate(parts)
 
 
 def blank_inputs(inputs: Sequence[TensorInfo]) -> list[Array]:
