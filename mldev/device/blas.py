@@ -1,5 +1,6 @@
 """One BLAS thread for each engine. With more, engines fight over the cores and gain nothing."""
 
+import functools
 import threading
 from typing import Any
 
@@ -8,14 +9,20 @@ _holders: set[object] = set()
 _limiter: Any = None
 
 
+@functools.cache
+def find_libraries() -> Any:
+    """The search takes milliseconds, so loading does it, off the event loop."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
 def limit_threads(holder: object) -> None:
     """The limit is process-wide, so it stands until its last holder releases it."""
     global _limiter
     with _lock:
         if not _holders:
-            import threadpoolctl
-
-            _limiter = threadpoolctl.threadpool_limits(1, user_api="blas")
+            _limiter = find_libraries().limit(limits=1, user_api="blas")
         _holders.add(holder)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
@@ -17,7 +16,7 @@ from mldev.core.scheduler import Scheduler
 from mldev.core.stats import Counters, Stats, total
 from mldev.core.timeline import Timeline
 from mldev.core.work import Engine
-from mldev.device import xstats
+from mldev.device import blas, xstats
 from mldev.device.catalog import Catalog, LoadSettings
 from mldev.device.info import DeviceInfo, Limits, device_info
 from mldev.device.model import Model
@@ -28,6 +27,7 @@ from mldev.device.selftest import run_selftest
 from mldev.device.threads import off_loop
 from mldev.errors import ErrorCode, StateError, ValidationError
 from mldev.faults import Fault, FiredFault
+from mldev.graph import Graph
 from mldev.loaders import ModelSource, load_graph
 from mldev.timing import Timing
 
@@ -241,15 +241,20 @@ class Device:
         runtime = self._runtime
         runtime.require("load")
         rest: dict[str, Any] = dict(options)
-        read = partial(
-            load_graph, source, rest.pop("backend", None), rest.pop("backend_options", None)
-        )
+        backend, backend_options = rest.pop("backend", None), rest.pop("backend_options", None)
         if unknown := rest.keys() - LoadOptions.__optional_keys__:
             raise TypeError(f"load() got unexpected keyword arguments: {sorted(unknown)}")
         settings = LoadSettings(**rest)
         if settings.timing is None:
             settings = attrs.evolve(settings, timing=self._timing)
         self._catalog.require_slot()
+
+        def read() -> Graph:
+            graph = load_graph(source, backend, backend_options)
+            if self.engines > 1 and graph.uses_blas:
+                blas.find_libraries()
+            return graph
+
         graph = await off_loop(runtime.clock, read)
         runtime.require("load")
         return self._catalog.add(graph, settings, self._queue_size)
