@@ -75,6 +75,7 @@ def _open_session(source: Source, options: OnnxOptions) -> Any:
         )
     except Exception as error:  # Its exception types have no common base.
         raise ModelError(f"onnxruntime refused it: {error}") from error
+    session.disable_fallback()  # Older releases ignore the keyword.
     if failed := [name for name in names if name not in session.get_providers()]:
         raise ModelError(f"onnxruntime could not start {', '.join(failed)}")
     return session

@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
+import mldev
 from mldev.errors import ModelError
 from mldev.loaders import load_graph
 from support.tflite import Op, Tensor, build, constant, describe, pack, random_values
@@ -24,12 +25,15 @@ def fresh_result(model, x):
     return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
-def assert_stateless(model):
-    graph, rng = load(model), np.random.default_rng(0)
-    cases = [random_values(rng, graph.input_infos[0]) for _ in range(8)]
-    expected = np.concatenate([fresh_result(model, x) for x in cases])
-    for _ in range(2):
-        np.testing.assert_array_equal(graph.run([np.concatenate(cases)], 8)[0], expected)
+async def assert_stateless(source):
+    """Within a merged run, between runs, and between engines."""
+    async with mldev.Device(engines=2) as device:
+        model = await device.deploy(source, backend="litert", max_batches=4)
+        rng = np.random.default_rng(0)
+        cases = [random_values(rng, model.info.input_info[0]) for _ in range(16)]
+        ops = device.queue_pairs[0].map(mldev.Op(model, x) for x in cases)
+        actual = [op.outputs[0] async for op in ops]
+    np.testing.assert_array_equal(actual, [fresh_result(source, x) for x in cases])
 
 
 @pytest.mark.parametrize("kernels", ["xnnpack", "optimized", "reference"])
@@ -41,12 +45,12 @@ def test_rows_never_mix(kernels):
     np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES)
 
 
-def test_a_variable_tensor_is_reset():
+async def test_a_variable_tensor_is_reset():
     x, state, y = Tensor((1, 2)), Tensor((1, 2), name="state"), Tensor((1, 2))
     weights, bias = constant(np.eye(2), "float32"), constant([9, 9], "float32")
     model = describe(Op("RNN", [x, weights, weights, bias, state], [y], "RNNOptions"), inputs=[x])
     next(t for t in model.subgraphs[0].tensors if t.name == "state").isVariable = True
-    assert_stateless(pack(model))
+    await assert_stateless(pack(model))
 
 
 def test_a_resource_variable_starts_afresh():
@@ -74,8 +78,8 @@ def test_a_resource_variable_starts_afresh():
 
 
 @pytest.mark.parametrize("name", ["trained_lstm", "vad_streaming"])
-def test_real_stateful_models(model_dir, name):
-    assert_stateless((model_dir / "beyond" / f"{name}.tflite").read_bytes())
+async def test_real_stateful_models(model_dir, name):
+    await assert_stateless((model_dir / "beyond" / f"{name}.tflite").read_bytes())
 
 
 def test_threads_do_not_share_an_interpreter():
