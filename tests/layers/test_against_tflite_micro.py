@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import layers, tflite
-from support.micro import micro
+from support.tflite import micro
 
 
 def depthwise_convolution(rng, number_format):
