@@ -53,9 +53,11 @@ def write_files(folder):
 # A child's peak memory counts its parent's at the fork, so a small process starts each command.
 MEASURE = """
 import resource, subprocess, sys
-subprocess.run([sys.executable, "-m", "mldev", *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+command = [sys.executable, "-m", "mldev", *sys.argv[1:]]
+subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+mebibyte = 2**20 if sys.platform == "darwin" else 2**10
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / mebibyte)
 """
 
 
