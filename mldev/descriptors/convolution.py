@@ -17,6 +17,9 @@ from mldev.tensor import Array, TensorInfo
 
 _IMAGE_AXES = (-3, -2, -1)
 
+# Padding takes memory, so it may not dwarf the image.
+_PADDED_PER_PIXEL, _PADDED_ANYWAY = 64, 1 << 16
+
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
 class _ConvolutionQueueDescriptor(WindowQueueDescriptor, WeightedQueueDescriptor):
@@ -49,6 +52,11 @@ class Convolution2dQueueDescriptor(_ConvolutionQueueDescriptor):
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         data, weights = self.data_and_weights(input_infos)
         down, across = self.slides(data, weights.shape[1:3], self.dilation)
+        limit = _PADDED_PER_PIXEL * down.size * across.size + _PADDED_ANYWAY
+        if (padded := down.padded_size * across.padded_size) > limit:
+            self.refuse(
+                f"padding gives {padded} pixels, above the limit of {limit} for {data.shape}"
+            )
         outputs = weights.shape[self.channel_axis(weights)]
         return [data.replace(shape=(data.shape[0], down.windows, across.windows, outputs), name="")]
 

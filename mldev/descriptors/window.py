@@ -13,8 +13,6 @@ from mldev.tensor import TensorInfo
 Pair: TypeAlias = tuple[int, int]
 """Down, then across."""
 
-MAX_PADDED_ELEMENTS = 1 << 31
-
 
 def as_pair(value: Any) -> Any:
     """One number serves both axes. Anything malformed is left for `validate` to name."""
@@ -63,6 +61,4 @@ class WindowQueueDescriptor(LayerQueueDescriptor):
         down, across = map(Slide.over, sizes, window, self.stride, dilation, self.paddings())
         if down.windows < 1 or across.windows < 1:
             self.refuse(f"a {tuple(window)} window does not fit an input of shape {image.shape}")
-        if down.padded_size * across.padded_size * image.shape[3] > MAX_PADDED_ELEMENTS:
-            self.refuse(f"the padded input would pass the limit of {MAX_PADDED_ELEMENTS} elements")
         return down, across

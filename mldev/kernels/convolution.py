@@ -28,6 +28,7 @@ from mldev.tensor import Array
 # A depthwise window alone is a matrix of one row, which leaves BLAS waiting on memory. A banded
 # matrix yields several output rows from the same loads, at the price of multiplying by zeros.
 _BAND_ROWS = 4
+_SPARSEST_BAND = 4
 # Narrower products than this cannot fill BLAS's registers.
 _FEWEST_COLUMNS = 64
 _FEWEST_BAND_COLUMNS = 8
@@ -65,7 +66,12 @@ class _Convolution:
         self.is_pointwise = down.is_identity and across.is_identity
         self.row_depth = across.taps * self.group_inputs
         # The band's zeros would turn one infinite float into NaN in the rows around it.
-        self.is_banded = self.group_outputs == 1 and arithmetic.is_integer and not self.is_pointwise
+        self.is_banded = (
+            self.group_outputs == 1
+            and arithmetic.is_integer
+            and not self.is_pointwise
+            and max(down.stride, down.dilation) <= _SPARSEST_BAND
+        )
         self.band_rows = min(_BAND_ROWS * -(-down.taps // 4), down.windows) if self.is_banded else 1
         self.band = self._band() if self.is_banded else self.matrix
 

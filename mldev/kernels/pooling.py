@@ -1,6 +1,7 @@
 """Max and average pooling. Padding takes no part, and quantized codes are not rescaled."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,20 +25,25 @@ def max_pool(output: TensorInfo, activation: str | None, down: Slide, across: Sl
 
 
 def average_pool(output: TensorInfo, activation: str | None, down: Slide, across: Slide) -> Layer:
-    counts = np.outer(_cells_inside(down), _cells_inside(across))[..., np.newaxis]
     is_integer = output.dtype.kind != "f"
     # Spare bits keep a quotient's rounding error below its distance from any tie but its own.
-    bound = 8 * int(counts.max()) << 8 * output.dtype.itemsize
+    bound = (
+        8 * min(down.taps, down.size) * min(across.taps, across.size) << 8 * output.dtype.itemsize
+    )
     dtype = exact_float_type(bound) if is_integer else output.dtype
     rows, columns = (
         _reducer(np.add, 0, dtype, down, _DOWN),
         _reducer(np.add, 0, dtype, across, _ACROSS),
     )
-    divisors = (counts if np.ptp(counts) else counts[0, 0]).astype(dtype)
+
+    @cache  # It is as large as the output, so loading does not make it.
+    def divisors() -> Array:
+        counts = np.outer(*(np.ptp(_windows(slide), axis=1) for slide in (down, across)))
+        return np.array(counts[..., np.newaxis] if np.ptp(counts) else counts[0, 0], dtype)
 
     def run(x: Array) -> Array:
         means = columns(rows(x.astype(dtype, copy=False)))
-        means /= divisors
+        means /= divisors()
         if is_integer:
             # The stretch takes ties away from zero, where rint would take them to even.
             means *= 1 + np.finfo(dtype).eps
@@ -51,13 +57,10 @@ def _clamp(x: Array, activation: str | None, output: TensorInfo) -> Array:
     return x if activation is None else x.clip(*activation_range(activation, output), x)
 
 
-def _windows(slide: Slide) -> list[slice]:
-    starts = range(-slide.before, slide.windows * slide.stride - slide.before, slide.stride)
-    return [slice(max(start, 0), min(start + slide.taps, slide.size)) for start in starts]
-
-
-def _cells_inside(slide: Slide) -> list[int]:
-    return [window.stop - window.start for window in _windows(slide)]
+def _windows(slide: Slide) -> Array:
+    """The start and the stop of each window's cells inside the input."""
+    starts = np.arange(slide.windows) * slide.stride - slide.before
+    return np.column_stack([starts, starts + slide.taps]).clip(0, slide.size)
 
 
 def _reducer(
@@ -70,7 +73,7 @@ def _reducer(
         return np.empty_like(x, shape=(*x.shape[:axis], slide.windows, *x.shape[axis + 1 :]))
 
     if slide.windows < slide.taps:
-        windows = _windows(slide)
+        windows = [slice(*ends) for ends in _windows(slide).tolist()]
 
         def by_window(x: Array) -> Array:
             result = allocate(x)

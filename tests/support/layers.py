@@ -81,7 +81,7 @@ def window(rng, taps, dilation=(1, 1), most=14):
 
 def convolution(rng, number_format, *, depthwise=False, groups=1, most=14, widest=6):
     taps, (batch,) = pick(rng, [1, 1], [3, 3], sizes(rng, 2, 5)), sizes(rng, 1, 2)
-    dilation = pick(rng, [1, 1], [1, 1], sizes(rng, 2, 3))
+    dilation = pick(rng, [1, 1], [1, 1], sizes(rng, 2, 3), sizes(rng, 2, 6))
     size, output_size, options = window(rng, taps, dilation, most)
     options |= _common_options(rng, number_format)
     options |= {"dilationHFactor": dilation[0], "dilationWFactor": dilation[1]}
