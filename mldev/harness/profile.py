@@ -6,23 +6,20 @@ import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.op import Op
 from mldev.device.device import Device
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
 from mldev.errors import StateError, ValidationError
-from mldev.graph import Graph
+from mldev.harness.samples import sample_inputs
 from mldev.loaders import load_graph
-from mldev.tensor import Array, TensorInfo
+from mldev.tensor import Array
 from mldev.timing import Table
 
 # The sizes take turns, so that a slow spell of the machine falls on all of them alike.
 _ROUNDS = 5
 _MAX_RUNS_A_ROUND = 10_000
-_MAX_INPUT_BYTES = 2**31
 
 
 def profile(
@@ -51,7 +48,7 @@ def profile(
         raise StateError("profile() cannot run inside an event loop; use asyncio.to_thread")
     graph = load_graph(source, backend, backend_options)
     counts = _batch_counts(graph.batch_step, max_batches, batches)
-    samples = _samples(graph, inputs, counts[-1] // graph.batch_step)
+    samples = sample_inputs(graph, inputs, counts[-1] // graph.batch_step)
 
     async def measure() -> dict[int, list[float]]:
         times: dict[int, list[float]] = {count: [] for count in counts}
@@ -90,40 +87,6 @@ def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | N
     if not counts or any(count % step for count in counts):
         raise ValidationError(f"batches: expected multiples of the batch step {step}, got {counts}")
     return counts
-
-
-def _samples(graph: Graph, inputs: Sequence[Array] | None, groups: int) -> list[Array]:
-    """`groups` times each input's declared axis 0."""
-    infos = graph.input_infos
-    if groups * sum(info.size for info in infos) > _MAX_INPUT_BYTES:
-        raise ValidationError(
-            f"max_batches: the inputs of {groups * graph.batch_step} batches are above the limit "
-            f"of {_MAX_INPUT_BYTES >> 30} GiB"
-        )
-    if inputs is None:
-        inputs = [_random_sample(info) for info in infos]
-    elif not isinstance(inputs, list | tuple) or len(inputs) != len(infos):
-        raise ValidationError(f"inputs: expected a list of {len(infos)} arrays, one for each input")
-    samples = []
-    for given, info in zip(inputs, infos, strict=True):
-        array = np.asarray(given, object if info.dtype == object else None)
-        if array.ndim != info.rank or not len(array):
-            raise ValidationError(f"inputs: expected samples of {info}, got shape {array.shape}")
-        samples.append(array.take(range(groups * info.shape[0]), axis=0, mode="wrap"))
-    return samples
-
-
-def _random_sample(info: TensorInfo) -> Array:
-    if not info.is_static or info.dtype == object:
-        raise ValidationError(
-            f"inputs: {info.name} is {info}, so its time depends on the data; give typical samples"
-        )
-    rng = np.random.default_rng(0)
-    if info.is_quantized:
-        bounds = np.iinfo(info.dtype)
-        return rng.integers(bounds.min, bounds.max, info.shape, endpoint=True).astype(info.dtype)
-    # Plain integers may be indices, and these become 0.
-    return rng.random(info.shape).astype(info.dtype)
 
 
 async def _time_runs(

@@ -7,7 +7,7 @@ import pytest
 import mldev
 from mldev.cli import invoke
 from mldev.demo import tone_samples, tones_model
-from mldev.harness.profile import profile
+from mldev.harness import profile
 from mldev.timing import Table
 
 
@@ -57,7 +57,7 @@ def test_a_failing_model_gives_its_error_and_no_table():
         ({"max_batches": 2**40}, "above the limit"),
         ({"seconds": float("nan")}, "seconds"),
         ({"inputs": np.ones((2, 4))}, "a list of 1 arrays"),
-        ({"inputs": [np.ones(4)]}, "got shape"),
+        ({"inputs": [np.ones(4)]}, "joined on axis 0"),
     ],
 )
 def test_bad_options_are_named(options, message):
