@@ -25,8 +25,10 @@ MAX_BYTES = 256 << 20
 
 _Row: TypeAlias = tuple[int, list[str]]
 
-_UNITS = {"s": NS, "ms": 1_000_000, "us": 1000, "ns": 1}
+_UNITS = {"h": 3600 * NS, "min": 60 * NS, "s": NS, "ms": 1_000_000, "us": 1000, "ns": 1}
 _UNIT_WORDS = {
+    "h": ("h", "hours"),
+    "min": ("min", "minutes"),
     "s": ("s", "sec", "secs", "seconds"),
     "ms": ("ms", "msec", "millis", "milliseconds"),
     "us": ("us", "usec", "micros", "microseconds", "\N{GREEK SMALL LETTER MU}s"),
@@ -38,6 +40,7 @@ _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime"
 _HARMLESS_WORDS = {"request", "start", "date", "stamp", "utc", "epoch", "unix", "in"}.union(
     *_UNIT_WORDS.values()
 )
+_GAP_WORDS = {"gap", "gaps", "interval", "intervals", "delta", "inter", "interarrival"}
 _MAX_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[-+]?(\d{1,30}([.,]\d{0,60})?|\.\d{1,60})([eE][-+]?\d{1,2})?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -71,8 +74,12 @@ class ArrivalFile:
         header, rows = self._split_header(split_rows(text, self.path))
         first_row = next(rows)
         index = self._find_column(header, first_row)
-        unit = self.unit or _unit_in(header[index] if index < len(header) else "")
-        parser = _TimeParser(unit)
+        heading = header[index] if index < len(header) else ""
+        if self.column is None and _GAP_WORDS & set(_words(heading)):
+            raise ValidationError(
+                f"{self.path}: {heading!r} looks like gaps between arrivals; give their running sum"
+            )
+        parser = _TimeParser(self.unit or _unit_in(heading))
         width = len(header or first_row[1])
         # Offsets from the first time are exact in 64 bits, where epoch seconds as floats are not.
         offsets, first = array.array("q"), None

@@ -34,6 +34,7 @@ _FEWEST_OPS = 100
 # Past this loss the device is saturated, and more load would only be rejected too.
 _SATURATED = 0.75
 _HIGHEST_LOAD = 2.0**20
+_FELL_BEHIND = "The generator fell behind at some points, so it may be the limit, not the device."
 
 
 @attrs.frozen(kw_only=True)
@@ -206,6 +207,9 @@ class _Search:
 
     def _run(self, rows: list[dict[str, Any]]) -> list[Point]:
         reports = self.run_all(with_settings(self.scenario, settings) for settings in rows)
+        fell_behind = any(report.generator and report.generator.fell_behind for report in reports)
+        if fell_behind and _FELL_BEHIND not in self._warnings:
+            self._warnings.append(_FELL_BEHIND)
         return [
             Point(settings=settings, rate=report.offered_rate, report=report)
             for settings, report in zip(rows, reports, strict=True)

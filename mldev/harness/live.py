@@ -80,8 +80,8 @@ class LiveDriver:
             faults=scenario.faults,
             op_timeout=spec.op_timeout,
             seed=traffic.seed,
+            timeline=_RunTap(traffic, timeline),
         )
-        self._device._runtime.scheduler.timeline = _RunTap(traffic, timeline)
         self._routes: list[tuple[QueuePair, Model, Iterator[Case], int]] = []
         self._generator = Waiters()
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -52,6 +53,9 @@ def read_scenario(path: str | os.PathLike[str], **overrides: Any) -> Scenario:
     `overrides` replace its top-level keys. Raises `ValidationError` with the place of a mistake.
     """
     text = read_text(path, fields.MAX_FILE_BYTES)
+    # The memory that tomllib takes grows with the square of a key's parts.
+    if re.search(r"(?:\.[^.,=\n]++){200}", text):
+        raise ValidationError(f"{path}: a dotted key is above the limit of 200 parts")
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

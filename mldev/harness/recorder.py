@@ -58,7 +58,9 @@ class Depth:
     def add(self, enqueued: Array, dequeued: Array, warmup: int, edges: Array) -> None:
         """Take the next ops to leave. A queue pair keeps order, so both arrays are sorted."""
         end = edges[-1]
-        self.area += float((dequeued.clip(warmup, end) - enqueued.clip(warmup, end)).sum())
+        self.area += float(
+            (dequeued.clip(warmup, end) - enqueued.clip(warmup, end)).sum(dtype=np.float64)
+        )
         self.window_areas += np.diff(_time_since(enqueued, edges) - _time_since(dequeued, edges))
         # An op finds ahead of it the earlier ones that have not left yet.
         leaving = np.concatenate([self._still_in_flight, dequeued])

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import struct
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +21,8 @@ from mldev.tensor import Array
 
 # A closed loop's pace is judged over this many requests: several rounds of the most clients.
 _PACE_REQUESTS = 4 * fields.MAX_CLIENTS
+# On the real clock, booking holds up the event loop.
+_BOOKED_TOGETHER = {"virtual": 4096, "real": 512}
 
 
 @attrs.define(eq=False)
@@ -56,15 +58,15 @@ class Traffic:
         self.clients = Clients(scenario, self.recorder)
         # What the driver's clock read at the start.
         self.origin = 0
-        # Booked ops, which a driver may send again.
+        # Booked ops, which the heap may send again.
         self.spare: list[Request] = []
         self._progress = progress
         self._reported = 0
         self._unbooked: list[tuple[list[Any], list[int]]] = [([], []) for _ in self.recorder.depths]
         # Booking is done in NumPy, whose cost for each stream needs many ops to spread over.
-        self._booking_size = (4096 if scenario.clock == "virtual" else 512) + 64 * len(
-            scenario.streams
-        )
+        senders = Counter(stream.queue_pair for stream in scenario.streams)
+        share = _BOOKED_TOGETHER[scenario.clock] // len(senders)
+        self._booking_sizes = {index: share + 128 * count for index, count in senders.items()}
 
     def arrivals(self) -> Iterator[tuple[int, int]]:
         """The time and stream of each open-loop arrival."""
@@ -85,7 +87,7 @@ class Traffic:
         times += [now] * len(ops)
         if self.clients.exist:
             self.clients.hear(ops, now)
-        if len(times) >= self._booking_size:
+        if len(times) >= self._booking_sizes[queue_pair]:
             self._book(queue_pair)
 
     def refused(self, stream: int, scheduled: int, cause: str) -> None:
@@ -139,7 +141,7 @@ class Traffic:
                 int(stream), scheduled[own], started[own], completed[own], dequeued[own]
             )
         self._report(times[-1])
-        if len(self.spare) < self._booking_size:
+        if self.scenario.clock == "virtual" and len(self.spare) < _BOOKED_TOGETHER["virtual"]:
             self.spare += ops
         ops.clear()
         times.clear()

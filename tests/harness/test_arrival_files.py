@@ -37,6 +37,7 @@ def test_options(tmp_path):
     table = "sent,done\n2,5\n3,9\n"
     assert read(tmp_path, table, column="Done") == read(tmp_path, table, column=2) == [0, 4]
     assert read(tmp_path, table, column=1, unit="ms", origin=0) == [0.002, 0.003]
+    assert read(tmp_path, "Time (min)\n1\n1.5\n") == [0, 30]
     assert read(tmp_path, "2024-05-17T09:30:02\n", origin="2024-05-17T09:30:00") == [2]
 
 
@@ -62,6 +63,7 @@ def test_options(tmp_path):
         ("1715938200000\n", 'line 1: 1715938200000 is too large for seconds; set unit to "ms"'),
         ("0\n1715938200\n", "line 2: 1715938200 is over 366 days"),
         ("time\n", "line 1: expected seconds or ISO times, found none"),
+        ("interval_us\n100\n", "'interval_us' looks like gaps between arrivals"),
         ("", "found none"),
     ],
 )

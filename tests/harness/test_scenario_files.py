@@ -104,6 +104,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ("seed = 1", "version = 2\nnew_key = 1", "version: expected 1, which this mldev reads"),
         ("seed = 1", "seed = = 1", "not valid TOML: Invalid value (at line 3"),
         pytest.param("seed = 1", "a = " + "[" * 5000, "not valid TOML", id="deep"),
+        pytest.param("seed", "a." * 20_000 + "a", "a dotted key is above the limit", id="dotted"),
         pytest.param("seed = 1", "#" * (1 << 20), "the file is above the limit", id="large"),
     ],
 )

@@ -139,6 +139,13 @@ def test_a_closed_loop_that_could_never_end_is_refused(seconds):
         run(simple(ClosedLoop(64), 3600, Linear(seconds), max_batches=64))
 
 
+def test_a_deep_queue_over_a_year_overflows_nothing():
+    report = run(simple(Replay([0] * 1000), 3e7, Linear(3e4)))
+    assert report.queue_pairs[0].mean_depth == pytest.approx(500.5)
+    with pytest.raises(ValidationError, match="centuries"):
+        run(simple(Replay([0] * 1000), 1, Linear(1e9)))
+
+
 def test_memory_does_not_grow_with_the_length():
     def peak(duration):
         tracemalloc.start()
