@@ -26,7 +26,6 @@ PEERS = {
 }
 SHORTEST_PEER_TIME = 25e-6
 ROUNDS = 3
-ROUND_SECONDS = 0.1
 
 
 def litert(path, resolver, expected):
@@ -68,13 +67,19 @@ async def time_infer(model, expected, count):
     return seconds / count
 
 
-async def best_times(timers, least=1):
-    """Each timer's best seconds per sample over interleaved rounds of about equal length."""
-    counts = {}
-    for name, timer in timers.items():
+async def fill_round(timer, count, seconds):
+    """Warm up, and find the count that lasts about `seconds`."""
+    while True:
         start = time.perf_counter()
-        await timer(least)  # This also warms up.
-        counts[name] = least * max(1, int(ROUND_SECONDS / (time.perf_counter() - start)))
+        await timer(count)
+        if time.perf_counter() - start > seconds * 0.7:
+            return count
+        count *= 2
+
+
+async def best_times(timers, least=1, seconds=0.1):
+    """Each timer's best seconds per sample over interleaved rounds of about equal length."""
+    counts = {name: await fill_round(timer, least, seconds) for name, timer in timers.items()}
     rounds = [{name: await timers[name](counts[name]) for name in timers} for _ in range(ROUNDS)]
     return {name: min(times[name] for times in rounds) for name in timers}
 
@@ -99,7 +104,7 @@ async def gain_from_two_engines(path):
             count: partial(time_map, device, await device.deploy(path), expected)
             for count, device in ((1, one), (2, two))
         }
-        times = await best_times(timers, least=2 if path.stem == LARGE else 16)
+        times = await best_times(timers, least=2, seconds=0.5)
     return times[1] / times[2]
 
 
