@@ -28,6 +28,7 @@ specs = st.tuples(
 )
 bursts = st.lists(specs, min_size=1, max_size=5)
 queues = st.integers(0, 1)
+patiences = st.sampled_from([None, None, 0, 0.001, 0.003])
 picks = st.integers(0, 7)
 # What follows a call: so many turns of the loop, to provoke races, or so many seconds.
 pauses = st.sampled_from([0, 0, 1, 1, 2, 3, 1e-9, 1e-9, 0.001, 0.002, 0.02])
@@ -257,8 +258,13 @@ class DeviceMachine(RuleBasedStateMachine):
             for name in COUNTERS:
                 assert getattr(stats, name) == self.counts[name], name
 
-    def spawn(self, function, *args):
-        self.tasks.append(self.loop.create_task(call(function, *args)))
+    def spawn(self, function, *args, patience=None):
+        async def call():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await function(*args)
+
+        self.tasks.append(self.loop.create_task(call()))
 
     # The data path.
 
@@ -290,27 +296,28 @@ class DeviceMachine(RuleBasedStateMachine):
         assert not (count and self.enqueuers[queue]), "a waiting burst was overtaken"
         self.accept(queue, attempts[:count])
 
-    @step(queue=queues, burst=bursts)
-    def enqueue(self, queue, burst):
-        async def enqueue(attempts):
-            ops = [attempt.op for attempt in attempts]
-            self.counts["room wanted"] += 1
-            ahead = list(self.enqueuers[queue])
-            self.enqueuers[queue].append(attempts)
-            try:
-                assert await self.device.queue_pairs[queue].enqueue_burst(ops) == len(ops)
-            except StateError:
-                assert not undisturbed()
-            else:
-                assert not any(burst in self.enqueuers[queue] for burst in ahead), "overtaken"
-                self.accept(queue, attempts)
-                ops.clear()
-            finally:
-                assert all(op.enqueued_at is None for op in ops), "a failed call took ops"
-                self.enqueuers[queue].remove(attempts)
+    @step(queue=queues, line=st.lists(st.tuples(bursts, patiences), min_size=1, max_size=4))
+    def enqueue(self, queue, line):
+        for burst, patience in line:
+            self.spawn(self.enqueue_burst, queue, burst, patience=patience)
 
+    async def enqueue_burst(self, queue, burst):
+        attempts = [self.attempt(spec) for spec in burst[: self.size]]
+        ops, ahead = [attempt.op for attempt in attempts], list(self.enqueuers[queue])
         undisturbed = self.watch_control_calls()
-        self.spawn(enqueue, [self.attempt(spec) for spec in burst[: self.size]])
+        self.counts["room wanted"] += 1
+        self.enqueuers[queue].append(attempts)
+        try:
+            assert await self.device.queue_pairs[queue].enqueue_burst(ops) == len(ops)
+        except StateError:
+            assert not undisturbed()
+        else:
+            ops.clear()
+            assert not any(burst in self.enqueuers[queue] for burst in ahead), "overtaken"
+            self.accept(queue, attempts)
+        finally:
+            self.enqueuers[queue].remove(attempts)
+            assert all(op.enqueued_at is None for op in ops), "a failed call took ops"
 
     def watch_control_calls(self):
         before = self.counts["control"], self.must_accept()
@@ -325,8 +332,13 @@ class DeviceMachine(RuleBasedStateMachine):
             assert len(ops) == expected
         self.collect(queue, ops)
 
-    @step(queue=queues, least=st.integers(1, 3), timeout=st.sampled_from([None, 0, 0.003]))
-    def dequeue(self, queue, least, timeout):
+    @step(
+        queue=queues,
+        least=st.integers(1, 3),
+        timeout=st.sampled_from([None, 0, 0.003]),
+        refill=st.lists(specs, max_size=1),
+    )
+    def dequeue(self, queue, least, timeout, refill):
         async def dequeue(least):
             start = self.loop.time()
             self.dequeuers[queue].append(least)
@@ -344,12 +356,14 @@ class DeviceMachine(RuleBasedStateMachine):
                 assert waited > timeout - 1e-8
             assert len(ops) <= 3
             self.collect(queue, ops)
+            if refill:  # At once, before a waiting burst has had its turn.
+                await self.enqueue_burst(queue, refill)
 
         undisturbed = self.watch_control_calls()
         self.spawn(dequeue, min(least, self.size))
 
-    @step(burst=bursts, wait=st.booleans())
-    def infer(self, burst, wait):
+    @step(burst=bursts, wait=st.booleans(), patience=patiences)
+    def infer(self, burst, wait, patience):
         async def infer(attempt):
             self.counts["unseen"] += 1
             self.send(attempt)
@@ -370,8 +384,8 @@ class DeviceMachine(RuleBasedStateMachine):
                 self.infers.remove(attempt)
 
         undisturbed = self.watch_control_calls()
-        for spec in burst:
-            self.spawn(infer, self.attempt(spec))
+        for index, spec in enumerate(burst):
+            self.spawn(infer, self.attempt(spec), patience=None if index % 2 else patience)
 
     @step(
         queue=queues,
@@ -525,6 +539,17 @@ class DeviceMachine(RuleBasedStateMachine):
     def reset(self):
         self.spawn(self.reset_device)
 
+    @step(burst=bursts)
+    def interrupt_a_run(self, burst):
+        """Runs are short, so a reset seldom lands in one by chance."""
+
+        async def interrupt():
+            await asyncio.sleep(0.0005)
+            await self.reset_device()
+
+        self.offer(0, [self.attempt(spec) for spec in burst])
+        self.spawn(interrupt)
+
     async def reset_device(self):
         self.counts["control"] += 1
         state = None if self.may_crash else self.running.on
@@ -592,6 +617,16 @@ class DeviceMachine(RuleBasedStateMachine):
             assert not self.infers
             assert not any(is_unfinished(attempt.op) for attempt in self.watched)
 
+        async def still_works():
+            for name, model in self.models.items():
+                if self.started[name].on:
+                    attempt = self.attempt((name, MAX_BATCHES, None, "copied"))
+                    attempt.judge(None, await model.infer(attempt.x))
+
+        if self.must_accept() and not (self.rules or self.may_hang or self.op_timeout):
+            self.counts["unseen"] += 1
+            self.loop.run_until_complete(still_works())
+
         async def leave():
             self.counts["control"] += 1
             self.running.on = None
@@ -614,10 +649,6 @@ class DeviceMachine(RuleBasedStateMachine):
 
 def is_unfinished(op):
     return op.enqueued_at is not None and op.status is OpStatus.NOT_PROCESSED
-
-
-async def call(function, *args):
-    await function(*args)
 
 
 TestDevice = DeviceMachine.TestCase

@@ -23,7 +23,8 @@ class Linear(BuiltinTimingModel):
 
 
 def _is_rate(_: object, field: "attrs.Attribute[float]", value: float) -> None:
-    as_number(value, field.name, "a rate of 1 a second or more", 1, math.inf)
+    if value != math.inf:
+        as_number(value, field.name, "a rate from 1 to 1e30 a second, or inf", 1, 1e30)
 
 
 @attrs.frozen(slots=False)

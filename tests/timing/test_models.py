@@ -152,7 +152,7 @@ def test_timing_models_survive_pickling(timing):
     assert np.array_equal(draws(copy, 5, 3, costs=[Cost(macs=100)]), before)
 
 
-@pytest.mark.parametrize("bad", [-1, math.nan, "1", None, True])
+@pytest.mark.parametrize("bad", [-1, math.nan, "1", None, True, pytest.param(10**400, id="huge")])
 @pytest.mark.parametrize(
     ("field", "make"),
     [
