@@ -23,6 +23,6 @@ def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math
 def nanoseconds(name: str, seconds: Any) -> int:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise ValidationError(f"{name}: expected seconds as a number, got {seconds!r}")
-    if not 0 <= float(seconds) <= MAX_SECONDS:
+    if seconds < 0 or not seconds <= MAX_SECONDS:
         raise ValidationError(f"{name}: expected 0 to {MAX_SECONDS:g} seconds, got {seconds}")
     return round(float(seconds) * NS_PER_SECOND)

@@ -53,7 +53,7 @@ class Fault:
         if self.times is not None:
             whole_number("times", self.times, 0)
         chance: Any = self.probability
-        if not (isinstance(chance, numbers.Real) and 0 <= float(chance) <= 1):
+        if not (isinstance(chance, numbers.Real) and not chance < 0 and chance <= 1):
             raise ValidationError(f"probability: expected 0 to 1, got {chance!r}")
 
     @property

@@ -15,7 +15,7 @@ _sequence_of = attrgetter("_sequence")
 
 
 class Backlog:
-    """Ops wait in lanes, one for each queue and form, so no step depends on how many wait."""
+    """Ops wait in lanes, one for each queue and form, so a step costs by lanes, not by ops."""
 
     def __init__(self) -> None:
         self.forms: dict[Form, None] = {}  # Those with waiting ops.
@@ -153,5 +153,5 @@ class Backlog:
     @staticmethod
     def _renew_hold(form: Form) -> None:
         if form.model.max_wait and form.lanes:
-            oldest = min(lane[0]._enqueued or 0 for lane in form.lanes.values())
+            oldest = min(lane[0]._enqueued for lane in form.lanes.values())
             form.held_until = oldest + form.model.max_wait

@@ -1,6 +1,6 @@
 """Draws the ops and calls that fault rules hit."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import count
 from random import Random
@@ -69,6 +69,7 @@ class Injector:
         self.call_rules: list[Injection] = []
         self.fired: deque[FiredFault] = deque(maxlen=MAX_FIRED_FAULTS)
         self._seed = seed
+        self._times_added: Counter[str] = Counter()
         for rule in rules:
             self.add(rule)
 
@@ -78,9 +79,8 @@ class Injector:
         armed = self.call_rules if isinstance(rule, FailCall) else self.op_rules
         # The stream follows from the rule, not its place, so adding a rule moves no other.
         label = f"{self._seed} {attrs.evolve(rule, model=rule.model_name)!r}"
-        taken = {injection._stream for injection in armed}
-        stream = next(name for twin in count() if (name := f"{label} {twin}") not in taken)
-        armed.append(Injection(rule, stream, armed))
+        self._times_added[label] += 1
+        armed.append(Injection(rule, f"{label} {self._times_added[label]}", armed))
         return armed[-1]
 
     def remove(self, rule: Fault) -> None:

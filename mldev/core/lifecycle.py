@@ -23,6 +23,8 @@ class ModelState(enum.Enum):
     UNLOADED = "unloaded"
 
 
+RUNNING = (DeviceState.STARTED, DeviceState.STOPPING)
+
 _D, _M = DeviceState, ModelState
 _OPEN: dict[DeviceState, DeviceState] = {state: state for state in _D if state is not _D.CLOSED}
 

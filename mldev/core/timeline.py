@@ -88,7 +88,7 @@ class Timeline:
                     op._verdict.form.model.name,
                     op._verdict.nb_batches,
                     "SUCCESS" if op.error is None else op.error.code.name,
-                    op._enqueued or 0,
+                    op._enqueued,
                     op._span.started if op._span else None,
                     (op._span and op._span.ended) or 0,
                     now,

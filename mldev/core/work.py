@@ -35,9 +35,9 @@ class ModelSlot:
     max_wait: int = 0
     # (nb_batches, whether the engine last ran another model) -> how long a run holds its engine.
     timing: Callable[[int, bool], int] | None = None
-    concurrent: bool = True
     state: ModelState = ModelState.STARTED
     owner: Any = None  # The driver's own model.
+    # Set by a driver during a call that may not overlap, so that other engines serve other models.
     in_call: bool = attrs.field(default=False, init=False)
     stats: RunStats = attrs.field(factory=RunStats, init=False)
 

@@ -110,7 +110,6 @@ class Catalog:
             **batches,
             merge=graph.independent_rows if settings.merge is None else settings.merge,
             max_wait=nanoseconds("max_wait", settings.max_wait),
-            concurrent=graph.concurrent,
             state=ModelState.LOADED,
         )
         if settings.timing is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
@@ -10,7 +11,7 @@ import attrs
 from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.injector import Injection, Injector
-from mldev.core.lifecycle import DeviceState
+from mldev.core.lifecycle import RUNNING, DeviceState
 from mldev.core.op import Op
 from mldev.core.scheduler import Scheduler
 from mldev.core.stats import Counters, Stats, total
@@ -20,7 +21,6 @@ from mldev.device import blas, xstats
 from mldev.device.catalog import Catalog, LoadSettings
 from mldev.device.info import DeviceInfo, Limits, device_info
 from mldev.device.model import Model
-from mldev.device.polling import Poller
 from mldev.device.queue_pair import QueuePair
 from mldev.device.runtime import Runtime
 from mldev.device.selftest import run_selftest
@@ -28,6 +28,7 @@ from mldev.device.threads import off_loop
 from mldev.errors import ErrorCode, StateError, ValidationError
 from mldev.faults import Fault, FiredFault
 from mldev.graph import Graph
+from mldev.graph.function import is_async
 from mldev.loaders import ModelSource, load_graph
 from mldev.timing import Timing
 
@@ -79,14 +80,12 @@ class Device:
         timeout = None if op_timeout is None else nanoseconds("op_timeout", op_timeout)
         if timeout == 0:
             raise ValidationError("op_timeout: expected seconds above 0, or None for no timeout")
-        self.timeline = _as_timeline(timeline)
         self._timing = timing
         self._injector = Injector(self.seed, faults if isinstance(faults, Iterable) else [faults])
         scheduler = Scheduler(
-            1, op_timeout=timeout, injector=self._injector, timeline=self.timeline
+            1, op_timeout=timeout, injector=self._injector, timeline=_as_timeline(timeline)
         )
         self._runtime = Runtime(scheduler, f"device {self.device_id}")
-        self._poller = Poller(self._runtime)
         self._catalog = Catalog(self._runtime, self.info, self.device_id, self.seed)
         self.queue_pairs: tuple[QueuePair, ...] = ()
         self._queue_size = min(DEFAULT_QUEUE_SIZE, self.info.max_desc)
@@ -99,6 +98,13 @@ class Device:
     @property
     def engines(self) -> int:
         return len(self._runtime.scheduler.engines)
+
+    @property
+    def timeline(self) -> Timeline:
+        """What the device has recorded."""
+        if (timeline := self._runtime.scheduler.timeline) is None:
+            raise StateError("nothing was recorded: make the device with timeline=True")
+        return timeline
 
     @property
     def models(self) -> tuple[Model, ...]:
@@ -131,8 +137,7 @@ class Device:
         for qp in self.queue_pairs:
             qp._set_up(size if qp.index < queue_pairs else 0, 1, None)
         self.queue_pairs = kept + tuple(
-            QueuePair(self._runtime, self._poller, index, size)
-            for index in range(len(kept), queue_pairs)
+            QueuePair(self._runtime, index, size) for index in range(len(kept), queue_pairs)
         )
         for model in self.models:
             model._calls.queue.size = size
@@ -152,8 +157,8 @@ class Device:
         qp = self.queue_pairs[whole_number("index", index, 0, len(self.queue_pairs) - 1)]
         self._runtime.require("setup_queue_pair")
         _require_empty("setup_queue_pair", [qp])
-        if on_flush is not None and not callable(on_flush):
-            raise ValidationError(f"on_flush: expected a function of an op, got {on_flush!r}")
+        if on_flush is not None and (not callable(on_flush) or is_async(on_flush)):
+            raise ValidationError(f"on_flush: expected a plain function of an op, got {on_flush!r}")
         size = whole_number("size", size, 1, self.info.max_desc)
         qp._set_up(size, whole_number("weight", weight), on_flush)
         return qp
@@ -171,10 +176,10 @@ class Device:
         runtime = self._runtime
         runtime.check_loop()
         try:
-            if runtime.state in (DeviceState.STARTED, DeviceState.STOPPING):
+            if runtime.state in RUNNING:
                 await self.stop(drain=error is None)
         finally:
-            if runtime.state is DeviceState.STARTED:  # Another task has started it again.
+            if runtime.state in RUNNING:  # Another task has started it again.
                 runtime.halt(DeviceState.STOPPED, ErrorCode.FLUSHED, "the device was closed")
             await self.close()
         if error is None and runtime.crash_cause is not None:
@@ -271,7 +276,7 @@ class Device:
 
     async def poll(self) -> None:
         """For polling loops: let the device make progress, on either clock."""
-        await self._poller.poll()
+        await self._runtime.poller.poll()
 
     def inject(self, rule: Fault) -> Injection:
         """Arm a fault rule, until the result's `remove()` or the end of its `with` block."""
@@ -308,8 +313,8 @@ class Device:
 
     def xstat(self, name: str) -> int:
         """One extended statistic. Of models with one name, the lowest id answers."""
-        for owner in (None, *self.models):
-            if name in (values := self.xstats(owner)):
+        for values in chain([self.xstats()], map(xstats.model_xstats, self.models)):
+            if name in values:
                 return values[name]
         raise ValidationError(f"no extended statistic is named {name!r}")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any
@@ -97,7 +98,7 @@ class Executor:
         return Outcome(columns, failures, marks if chained else (), marks[-1] - began)
 
     def _let_cancellation_out(self, error: BaseException) -> None:
-        """A CancelledError is the function's own failure, unless the worker is being cancelled."""
+        """A CancelledError is the function's own failure, unless its call is being cancelled."""
         if self.is_async and isinstance(error, asyncio.CancelledError):
             task = asyncio.current_task()
             if task is not None and task.cancelling():
@@ -164,5 +165,6 @@ def _share_out(outputs: Sequence[Array], verdicts: list[Verdict], nb_batches: in
 def _as_op_error(error: BaseException, model: str) -> OpError:
     if isinstance(error, OpError) and error.code in _GRAPH_VERDICTS:
         return OpError(error.code, f"model {model!r}: {error.message}")
-    message = f"model {model!r} raised {type(error).__name__}: {error}"
-    return OpError(ErrorCode.KERNEL_FAILED, message, error)
+    # Unlike str(), this survives an exception whose __str__ raises.
+    text = traceback.format_exception_only(error)[0].strip()
+    return OpError(ErrorCode.KERNEL_FAILED, f"model {model!r} raised {text}", error)

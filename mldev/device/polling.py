@@ -1,10 +1,15 @@
 """Keeps polling loops from starving the device, on either clock."""
 
+from __future__ import annotations
+
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
-from mldev.device.runtime import Runtime
 from mldev.device.stalls import DeadlockError, SpinError, describe_tasks
+
+if TYPE_CHECKING:
+    from mldev.device.runtime import Runtime
 
 _SPIN_NS = 1_000_000_000
 _SPIN_POLLS = 100
@@ -18,6 +23,7 @@ class Poller:
         self._runtime = runtime
         self._empty_polls = 0  # Since the event loop last had a turn.
         self._first_empty = 0
+        self._task = 0
         self._gave_up_gil = 0
         self._activity: tuple[int, int] | None = None
         self._quiet_since = 0
@@ -25,14 +31,15 @@ class Poller:
         self._last_return = 0
 
     def note_empty_call(self) -> None:
-        """A `_nowait` call moved no op. The workers run on the loop, so it must get a turn."""
+        """A call that does not wait moved no op. The workers need a turn of the loop."""
         loop = self._runtime.loop
         if loop is None or not loop.is_running():
             return
-        now = time.monotonic_ns()
+        now, task = time.monotonic_ns(), id(asyncio.current_task(loop))
         if not self._empty_polls:
-            self._first_empty = now
             loop.call_soon(self._note_turn)
+        if not self._empty_polls or task != self._task:  # Many tasks that try once are no spin.
+            self._empty_polls, self._first_empty, self._task = 0, now, task
         self._empty_polls += 1
         if self._empty_polls > _SPIN_POLLS and now - self._first_empty > _SPIN_NS:
             self._first_empty = now
@@ -47,8 +54,7 @@ class Poller:
 
     def _let_engines_run(self, now: int) -> None:
         """A busy loop takes the GIL back before an engine's thread can, so hand it over."""
-        crew = getattr(self._runtime, "crew", None)
-        if crew and crew.threads_at_work and now - self._gave_up_gil > _GIL_INTERVAL_NS:
+        if self._runtime.crew.threads_at_work and now - self._gave_up_gil > _GIL_INTERVAL_NS:
             time.sleep(0)
             self._gave_up_gil = time.monotonic_ns()
 

@@ -14,6 +14,7 @@ from mldev.core.queues import Outlet, Queue
 from mldev.core.scheduler import Scheduler
 from mldev.core.work import NEVER, ModelSlot
 from mldev.device.clock import Clock
+from mldev.device.polling import Poller
 from mldev.device.waiters import Waiters
 from mldev.device.workers import Crew
 from mldev.errors import ErrorCode, StateError
@@ -22,8 +23,9 @@ _running_loop = asyncio._get_running_loop
 
 
 class Runtime:
-    clock: Clock  # Set by the first call that is made on an event loop.
-    crew: Crew  # Set by the first start.
+    # Set by the first call that is made on an event loop.
+    clock: Clock
+    crew: Crew
 
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self.scheduler = scheduler
@@ -41,6 +43,7 @@ class Runtime:
         self.arriving: Outlet | None = None
         self.arrivals: list[Op] = []
         self.thread_id = 0
+        self.poller = Poller(self)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = NEVER
 
@@ -55,6 +58,7 @@ class Runtime:
                 self.admit_calls()
         elif self.loop is None and loop is not None:
             self.loop, self.clock, self.thread_id = loop, Clock(loop), threading.get_ident()
+            self.crew = Crew(self)  # It has no workers until a start replaces it.
         elif loop is not None or threading.get_ident() != self.thread_id:
             raise StateError(
                 f"{self.name} belongs to another event loop or thread; reach it with "
@@ -150,9 +154,8 @@ class Runtime:
 
     def halt(self, state: DeviceState, code: ErrorCode, why: str, *, reset: bool = False) -> None:
         """End every unfinished op, abandon running calls and go to `state`, without awaiting."""
-        if hasattr(self, "crew"):
-            self.admit_calls()
-            self.crew.dismiss()
+        self.admit_calls()
+        self.crew.dismiss()
         self._cancel_timer()
         tell = self._end(self.scheduler.unfinished_ops(), code, why)
         self.scheduler.abandon_runs(self.clock.now(), free_hung=reset)

@@ -10,7 +10,6 @@ from collections.abc import (
     Iterable,
     Iterator,
 )
-from errno import EINVAL
 from itertools import islice
 
 from mldev.core.lifecycle import DeviceState
@@ -18,9 +17,9 @@ from mldev.core.op import NOT_PROCESSED, Op
 from mldev.core.queues import Ring
 from mldev.device.intake import stage, unstage
 from mldev.device.runtime import Runtime
-from mldev.device.waiters import Admission, Waiters
+from mldev.device.waiters import Admission, Waiters, require_configured
 from mldev.device.workers import MAX_HOLD_NS
-from mldev.errors import MLDevError, StateError
+from mldev.errors import StateError
 
 READ_AHEAD_BYTES = 256 << 20
 _MAX_CHUNK = 64
@@ -44,6 +43,7 @@ class Stream:
         self._ended: deque[Op] = deque()
         self._held = 0  # Accepted and not yet yielded.
         self._window = 1
+        self._closed = False
         self._feeder_wait = Waiters()
         self._caller_wait = Waiters()
         self._interruption: StateError | None = None
@@ -51,8 +51,7 @@ class Stream:
     async def run(self, source: Iterable[Op] | AsyncIterable[Op]) -> AsyncGenerator[Op, None]:
         runtime, ended = self._runtime, self._ended
         runtime.require("enqueue")
-        if not self._queue.size:
-            raise StateError(f"configure() has removed {self._queue.name}", errno=EINVAL)
+        require_configured(self._queue)
         items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
         feeder = runtime.spawn(self._feed(items), f"mldev map on {self._queue.name}")
         feeder.add_done_callback(lambda _: self._caller_wait.wake())
@@ -76,14 +75,17 @@ class Stream:
                     yield op
                 self._feeder_wait.wake()
             if feeder.cancelled():
-                raise self._interruption or runtime.cannot_enqueue()
+                raise self._interruption or StateError("map: its source was cancelled")
             feeder.result()
         finally:
             del runtime.on_stop[on_stop]
+            self._closed = True
             feeder.cancel()
             unfinished = [op for op in self._ring.pending if op.status is NOT_PROCESSED]
             runtime.withdraw(unfinished, "its map was closed")
             unstage(ended)
+            if not feeder.done():  # The caller may go on to close the source.
+                await runtime.join([feeder])
 
     def _collect(self) -> None:
         ops = self._ring.take(len(self._ring.ready))
@@ -94,24 +96,29 @@ class Stream:
 
     async def _feed(self, items: Iterator[Op] | AsyncIterator[Op]) -> None:
         runtime, clock = self._runtime, self._runtime.clock
-        is_async = isinstance(items, AsyncIterator)
+        async_items = items if isinstance(items, AsyncIterator) else None
         chunk, awake_since = 1, clock.now()
         while True:
             while self._held >= self._window and runtime.state is DeviceState.STARTED:
                 await self._feeder_wait.wait(clock)
                 awake_since = clock.now()
-            wanted = 1 if is_async else max(min(chunk, self._window - self._held), 1)
             began = clock.now()
+            ops: Iterable[Op]
+            if async_items is not None:
+                try:
+                    wanted, ops = 1, (await anext(async_items),)
+                except StopAsyncIteration:
+                    return
+                if self._closed:  # The source swallowed the cancellation.
+                    return
+            else:
+                wanted = max(min(chunk, self._window - self._held), 1)
+                ops = islice(items, wanted)  # type: ignore[arg-type]
             staged: list[Op] = []
             try:
-                if is_async:
-                    taken = [await anext(items)]  # type: ignore[arg-type]
-                stage(taken if is_async else islice(items, wanted), self._ring, runtime, staged)  # type: ignore[arg-type]
-            except StopAsyncIteration:
-                return
-            except MLDevError:
-                self._queue.counters.refused += 1
-                raise
+                if refusal := stage(ops, self._ring, runtime, staged):
+                    self._queue.counters.refused += 1
+                    raise refusal
             finally:
                 if staged:
                     await self._submit(staged)
@@ -119,7 +126,8 @@ class Stream:
                 return
             # Chunks are kept short enough for a slow source or large inputs.
             now = clock.now()
-            chunk = min(chunk * 2, _MAX_CHUNK) if now - began < MAX_HOLD_NS // 2 else chunk // 2
+            is_quick = now - began < MAX_HOLD_NS // 2
+            chunk = min(chunk * 2, _MAX_CHUNK) if is_quick else max(chunk // 2, 1)
             if now - awake_since > MAX_HOLD_NS:
                 await asyncio.sleep(0)
                 awake_since = clock.now()

@@ -12,7 +12,7 @@ from mldev.device.clock import Clock
 
 T = TypeVar("T")
 _Outcome = tuple[Any, BaseException | None]
-_Job = tuple[Callable[[], Any], int, asyncio.Future[_Outcome]]
+_Job = tuple[Callable[[], Any], int, asyncio.Future[_Outcome], Callable[[], None] | None]
 
 _JOIN_SECONDS = 0.1
 
@@ -27,16 +27,22 @@ class EngineThread:
         self._in_call = False
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
-    async def call(self, function: Callable[[], T], not_before: int = 0) -> T:
+    async def call(
+        self,
+        function: Callable[[], T],
+        not_before: int = 0,
+        on_return: Callable[[], None] | None = None,
+    ) -> T:
         """Return `function()`, no earlier than `not_before` on the monotonic clock.
 
-        A sleep on the thread is about ten times as punctual as a timer of the loop.
+        A sleep on the thread is about ten times as punctual as a timer of the loop. `on_return` is
+        called on the loop when the thread has done with the call, even an abandoned one.
         """
         if self._thread.ident is None:
             self._thread.start()
         future = self._loop.create_future()
         self._in_call = True
-        self._jobs.put((function, not_before, future))
+        self._jobs.put((function, not_before, future, on_return))
         result: T
         result, error = await future
         if error is not None:
@@ -57,26 +63,30 @@ class EngineThread:
     def _serve_one(self) -> bool:
         """Its own frame, so that an idle thread holds none of the last run's tensors."""
         job = self._jobs.get()
-        if job is None or self._closed.is_set():
+        if job is None:
             return False
-        function, not_before, future = job
+        function, not_before, future, on_return = job
         outcome: _Outcome
         try:
-            outcome = function(), None
+            outcome = None if self._closed.is_set() else function(), None
         except BaseException as error:
             outcome = None, error
         self._in_call = False
         while not_before and (left := not_before - time.monotonic_ns()) > 0:
             if self._closed.wait(min(left / 1e9, threading.TIMEOUT_MAX)):
-                return False
+                break
         with contextlib.suppress(RuntimeError):  # The loop has closed on an abandoned call.
-            self._loop.call_soon_threadsafe(_deliver, future, outcome)
+            self._loop.call_soon_threadsafe(_deliver, future, outcome, on_return)
         return True
 
 
-def _deliver(future: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
+def _deliver(
+    future: asyncio.Future[_Outcome], outcome: _Outcome, on_return: Callable[[], None] | None
+) -> None:
     if not future.done():
         future.set_result(outcome)
+    if on_return is not None:
+        on_return()
 
 
 async def off_loop(clock: Clock, function: Callable[[], T]) -> T:

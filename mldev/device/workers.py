@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -14,13 +15,15 @@ from mldev.device import blas
 from mldev.device.execution import Executor, Outcome, finish_now, take_inputs
 from mldev.device.threads import EngineThread
 from mldev.device.waiters import Waiters, resolve
-from mldev.errors import StateError
+from mldev.errors import ErrorCode, OpError, StateError
 
 if TYPE_CHECKING:
     from mldev.device.runtime import Runtime
 
 MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
 _MAX_CATCH_UP_NS = 50_000_000  # How far modelled time may trail a stalled event loop.
+
+_function_tasks: set[asyncio.Task[Outcome]] = set()  # The loop holds only weak references.
 
 
 class Crew:
@@ -126,26 +129,32 @@ class Crew:
         executor: Executor = run.model.owner._executor
         due = run.started + run.duration if run.duration else 0
         job = take_inputs(run)
-        if clock.virtual:
+        waited = executor.is_async or (not clock.virtual and executor.needs_thread(run.nb_batches))
+        if not waited:
             outcome = await executor.compute(*job)
+        elif executor.is_async:
+            outcome = await self._call_in_task(run, executor.compute(*job), self._claim(run))
+        else:
+            if executor.uses_blas and not self._limits_blas:
+                self._limit_blas()
+            release = self._claim(run)
+            # One hop serves for the call and the sleep, unless another engine awaits the call.
+            not_before = 0 if release and len(self._runtime.scheduler.engines) > 1 else due
+            self.threads_at_work += 1
+            try:
+                outcome = await thread.call(partial(finish_now, executor, job), not_before, release)
+            finally:
+                self.threads_at_work -= 1
+
+        if clock.virtual:
             outcome.marks = ()
             if due > clock.now():
                 await Waiters().wait(clock, until=due)
             clock.virtual.note_progress()
             return outcome, clock.now(), True
-
-        if waited := executor.needs_thread(run.nb_batches):
-            if executor.uses_blas and not self._limits_blas:
-                self._limit_blas()
-            self.threads_at_work += 1
-            try:
-                outcome = await thread.call(partial(finish_now, executor, job), due)
-            finally:
-                self.threads_at_work -= 1
-        else:
-            outcome = await executor.compute(*job)
-            if due and (waited := due > clock.now()):
-                await thread.call(lambda: None, due)
+        if due and due > clock.now():
+            await thread.call(lambda: None, due)
+            waited = True
         if executor.is_steady:
             executor.learn(job[2], run.nb_batches, outcome)
         ended = clock.now()
@@ -153,6 +162,54 @@ class Crew:
             # The engine was done at its deadline, however late this task has been woken.
             ended = max(due, ended - _MAX_CATCH_UP_NS)
         return outcome, ended, waited
+
+    def _claim(self, run: Run) -> Callable[[], None] | None:
+        """Keep other engines from a model whose calls may not overlap, and return the release.
+
+        An abandoned call keeps its claim until it returns, so no threads pile up behind it.
+        """
+        model, has_duration = run.model, bool(run.duration)
+        if model.owner._executor.graph.concurrent:
+            return None
+        model.in_call = True
+
+        def release() -> None:
+            model.in_call = False
+            if has_duration or not self._active:  # Otherwise this worker is about to ask again.
+                self._runtime.crew.wake()
+
+        return release
+
+    async def _call_in_task(
+        self, run: Run, call: Coroutine[Any, Any, Outcome], release: Callable[[], None] | None
+    ) -> Outcome:
+        """An async function gets a task of its own, to be cancelled once and then not waited for.
+
+        That happens when the run is abandoned, or all its ops have timed out.
+        """
+        clock, timeout = self._clock, self._runtime.scheduler.op_timeout
+        give_up = None if timeout is None else max(op._enqueued for op in run.ops) + timeout
+        ended = Waiters()
+        task = clock.loop.create_task(call, name=f"mldev call of {run.model.name!r}")
+        _function_tasks.add(task)
+        task.add_done_callback(_function_tasks.discard)
+        task.add_done_callback(lambda _: ended.wake())
+        if release is not None:
+            task.add_done_callback(lambda _: release())
+        try:
+            while True:
+                await ended.wait(clock, until=give_up)
+                if task.done():
+                    break
+                if give_up is not None and clock.now() >= give_up:
+                    give_up = None
+                    task.cancel()
+        finally:
+            task.cancel()
+        if not task.cancelled():
+            return task.result()
+        error = OpError(ErrorCode.KERNEL_FAILED, f"the call of {run.model.name!r} was cancelled")
+        return Outcome((), dict.fromkeys(range(len(run.ops)), error))
 
     def _limit_blas(self) -> None:
         self._limits_blas = True

@@ -56,6 +56,15 @@ async def test_corrupt_changes_one_element_and_reports_success(dtype):
     assert [(op.outputs[0] != rows).sum() for op in ops] == [0, 1, 0]
 
 
+async def test_a_rule_that_is_injected_again_draws_anew():
+    async with Device() as device:
+        model = await device.deploy(doubler())
+        for _ in range(100):
+            with device.inject(Fail(probability=0.5)):
+                await run_all(device.queue_pairs[0], ops_of(model, [0]))
+    assert 30 < len(device.fired_faults) < 70
+
+
 async def test_delay_holds_the_whole_run():
     ops = await outcomes(4, max_batches=2, timing=Linear(1, 0), faults=[Delay(5, after=1, times=1)])
     assert [op.completed_at for op in ops] == [6, 6, 7, 7]
@@ -127,6 +136,9 @@ async def test_time_between_polls_does_not_lengthen_them():
     [
         ("probability", lambda: Fail(probability=1.5)),
         ("probability", lambda: Hang(probability=float("nan"))),
+        ("probability", lambda: Fail(probability=10**400)),
+        ("seconds", lambda: Delay(10**400)),
+        ("seconds", lambda: Delay(float("nan"))),
         ("after", lambda: Corrupt(after=-1)),
         ("times", lambda: Fail(times=0.5)),
         ("model", lambda: Fail(model=3)),

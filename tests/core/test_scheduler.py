@@ -28,7 +28,6 @@ class History:
                 max_batches=rng.randint(3, 8),
                 merge=rng.random() < 0.7,
                 max_wait=rng.choice([0, 0, 10]),
-                concurrent=rng.random() < 0.5,
             )
             for form in (Form(model), Form(model)):
                 self.verdicts += [Verdict(form, batches) for batches in (1, 3)]
@@ -53,8 +52,8 @@ class History:
             assert form.valid
             assert run.nb_batches == sum(op.nb_batches for op in run.ops) <= model.max_batches
             assert model.merge or len(run.ops) == 1
-            busy = [each for each in self.scheduler.engines if each.run and each.run.model is model]
-            assert model.concurrent or len(busy) == 1
+            assert not model.in_call
+            model.in_call = self.rng.random() < 0.3
         elif engine.run is None:
             self.assert_nothing_could_run()
 
@@ -66,6 +65,7 @@ class History:
 
     def finish(self):
         if run := self.rng.choice(self.scheduler.engines).run:
+            run.model.in_call = False
             failures = {0: OpError(ErrorCode.KERNEL_FAILED, "")} if self.rng.random() < 0.2 else {}
             self.scheduler.finish(run, self.now, [list(run.ops)], failures)
 

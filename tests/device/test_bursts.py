@@ -211,3 +211,25 @@ async def test_polling_without_awaiting_names_poll(qp, model, monkeypatch):
     with pytest.raises(StateError, match=r"poll\(\)"):
         spin()
     assert users(await qp.dequeue_burst(1)) == [0]
+
+
+async def test_a_newcomer_does_not_overtake_a_burst_that_was_just_granted_room(qp, model):
+    await qp.enqueue_burst(ops_of(model, range(4)))
+    waiting = asyncio.create_task(qp.enqueue_burst(ops_of(model, range(4, 9))))
+    await settle()
+    await qp.dequeue_burst(4, min_ops=4)
+    await qp.enqueue_burst(ops_of(model, [9]))
+    assert users(await qp.dequeue_burst(6, min_ops=6)) == [4, 5, 6, 7, 8, 9]
+    await waiting
+
+
+async def test_many_dequeuers_share_the_ops_even_if_a_woken_one_is_cancelled(device, qp):
+    model = await device.deploy(doubler(blocking=False))
+    first, *others = [asyncio.create_task(qp.dequeue_burst(1)) for _ in range(6)]
+    await settle()
+    qp.enqueue_burst_nowait(ops_of(model, [0]))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert users(await others[0]) == [0]
+    qp.enqueue_burst_nowait(ops_of(model, range(1, 5)))
+    assert [op.user for (op,) in await asyncio.gather(*others[1:])] == [1, 2, 3, 4]

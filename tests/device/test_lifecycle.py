@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 import threading
 
@@ -310,3 +311,57 @@ def test_the_blas_limit_stands_while_any_device_needs_it():
             pytest.skip("this BLAS has no thread pool to limit")
         asyncio.run(main())
         assert blas_threads() == {2}
+
+
+async def test_callers_that_wait_for_room_hear_of_an_unload_and_a_stop(device, model):
+    callers = [asyncio.create_task(model.infer(sample(0))) for _ in range(40)]
+    await asyncio.sleep(0)
+    await model.stop()
+    await model.unload()
+    await device.stop()
+    results = await asyncio.gather(*callers, return_exceptions=True)
+    assert {type(result) for result in results[:8]} == {tuple}
+    assert all(isinstance(result, OpError | StateError) for result in results[8:])
+
+
+async def test_a_stop_does_not_wait_for_an_async_function_that_resists(device, qp):
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    async def resists(rows):
+        entered.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await release.wait()
+        await release.wait()
+        return rows
+
+    model = await device.deploy(graph_of(resists))
+    await qp.enqueue_burst(ops_of(model, [0]))
+    await entered.wait()
+    await device.reset()
+    await qp.enqueue_burst(ops_of(model, [1]))
+    release.set()
+    assert codes(await qp.dequeue_burst(2, min_ops=2)) == ["FLUSHED", None]
+
+
+def test_a_stuck_function_takes_one_engine_and_one_thread_however_often_it_is_reset():
+    calls, entered, release = [], threading.Event(), threading.Event()
+
+    def stuck(rows):
+        calls.append(rows[0, 0])
+        entered.set()
+        release.wait()
+        return rows
+
+    async def main():
+        async with Device(engines=2, timing=lambda _: 1e-4) as device:
+            model, healthy = await device.deploy(graph_of(stuck)), await device.deploy(doubler())
+            for value in range(5):
+                await device.queue_pairs[0].enqueue_burst(ops_of(model, [value] * 3))
+                await asyncio.to_thread(entered.wait)
+                await healthy.infer(sample(0))
+                await device.reset()
+            release.set()
+            await model.infer(sample(9))
+
+    asyncio.run(main())
+    assert calls == [0, 9]

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 
 import pytest
@@ -134,3 +135,17 @@ async def test_large_ops_are_read_ahead_within_a_byte_budget(device, qp, monkeyp
     assert qp.in_flight == 3
     gate.open()
     assert users([await first] + [op async for op in results]) == list(range(20))
+
+
+@pytest.mark.parametrize("swallows_cancellation", [False, True])
+async def test_a_closed_map_has_let_go_of_its_source(device, qp, model, swallows_cancellation):
+    async def source():
+        yield Op(model, sample(0))
+        with contextlib.suppress(*[asyncio.CancelledError][:swallows_cancellation]):
+            await asyncio.Future()
+        yield Op(model, sample(1))
+
+    async with contextlib.aclosing(source()) as ops, contextlib.aclosing(qp.map(ops)) as results:
+        await anext(results)
+    await settle()
+    assert device.stats().enqueued_count == 1

@@ -1,11 +1,12 @@
 import asyncio
+import contextlib
 import threading
 import time
 
 import numpy as np
 import pytest
 
-from mldev import Device, Op, OpError, QueueFull, TensorInfo
+from mldev import Device, Op, OpError, QueueFull, SpinError, TensorInfo
 from support.functions import Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle, users
 
 
@@ -110,6 +111,7 @@ async def test_calls_overlap_only_if_concurrent(concurrent):
         model, other = await device.deploy(gate.graph), await device.deploy(doubler())
         await device.queue_pairs[0].enqueue_burst(ops_of(model, [0, 1]))
         await other.infer(sample(0))
+        await settle()
         assert len(gate.runs) == 1 + concurrent
         gate.open()
 
@@ -130,7 +132,6 @@ def test_blocking_functions_run_off_the_loop_and_never_overlap():
             return await run_all(device.queue_pairs[0], ops_of(model, range(20)))
 
     assert codes(asyncio.run(main())) == [None] * 20
-    assert len(threads) == 2
     assert all(thread.daemon and not thread.is_alive() for thread in threads)
 
 
@@ -170,3 +171,46 @@ async def test_op_timeout_fires_queued_or_running_and_drops_a_late_result():
         gate.open()
         assert (await model.infer(sample(3)))[0][0, 0] == 6
         assert (target[0, 0], codes(ops), gate.runs) == (-1, ["TIMEOUT"] * 2, [[1], [3]])
+
+
+async def test_an_async_call_whose_ops_have_timed_out_is_cancelled_once():
+    cleaned_up = []
+
+    async def loses_a_reply(rows):
+        try:
+            return await asyncio.Future() if 0 in rows else rows
+        finally:
+            await asyncio.sleep(0.001)
+            cleaned_up.append(rows[0, 0])
+
+    async with Device(op_timeout=0.3) as device:
+        model = await device.deploy(graph_of(loses_a_reply))
+        with pytest.raises(OpError, match="TIMEOUT"):
+            await model.infer(sample(0))
+        await model.infer(sample(1))
+    assert cleaned_up == [0, 1]
+
+
+async def test_an_exception_that_cannot_be_printed_fails_only_its_op(device, qp):
+    class Unprintable(Exception):
+        __str__ = None
+
+    def fail(_):
+        raise Unprintable
+
+    ops = await run_all(qp, ops_of(await device.deploy(graph_of(fail)), [0]))
+    assert codes(ops) == ["KERNEL_FAILED"]
+
+
+async def test_retrying_a_full_queue_without_awaiting_is_an_error(device, model, monkeypatch):
+    monkeypatch.setattr("mldev.device.polling._SPIN_NS", 0)
+
+    async def retry():
+        while True:
+            with contextlib.suppress(QueueFull):
+                return await model.infer(sample(0), wait=False)
+
+    once = [model.infer(sample(0), wait=False) for _ in range(500)]
+    *results, spun = await asyncio.gather(*once, retry(), return_exceptions=True)
+    assert {type(result) for result in results} == {tuple, QueueFull}
+    assert isinstance(spun, SpinError)
