@@ -45,6 +45,8 @@ class Backlog:
         else:
             return None
         rotation = self._rotation
+        if len(rotation) == len(self.forms) == 1 and rotation[0].weight == 1:  # No choice.
+            return rotation[0], form
         while True:
             queue, chosen, oldest = rotation[0], None, NEVER
             for candidate, lane in queue.lanes.items():

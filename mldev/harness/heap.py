@@ -105,7 +105,7 @@ class HeapDriver:
                 op = spare.pop()
                 op.stream, op.scheduled, op.client = stream, now, None
                 op._verdict, op._outlet = verdict, ring
-                scheduler.submit(ring, (op,), now)
+                scheduler.submit_one(ring, op, now)
             else:
                 self._send(stream, now, now, None)
             if idle or has_deadlines:

@@ -1,5 +1,6 @@
 """What all timing models share: checks, jitter, the cost of a switch, and binding to a model."""
 
+import functools
 import inspect
 import numbers
 import random
@@ -133,7 +134,11 @@ def bind(
         duration: int = round(value * 1e9)
         return duration + switch_ns if switched else duration
 
-    return duration_ns
+    # With no draws, a built-in model gives each size one time.
+    is_fixed = isinstance(timing, BuiltinTimingModel) and not (
+        timing.jitter or getattr(timing, "spread", None)
+    )
+    return functools.cache(duration_ns) if is_fixed else duration_ns
 
 
 def _with_jitter(
