@@ -6,6 +6,7 @@ It uses the public interface alone. For a longer search, set MLDEV_MACHINE_CASES
 import asyncio
 import collections
 import contextlib
+import math
 import os
 
 import pytest
@@ -23,7 +24,7 @@ names = st.sampled_from(["merging", *ORACLES])
 specs = st.tuples(
     names,
     st.sampled_from([1, 1, 2, 4]),
-    st.sampled_from([None] * 12 + [*FLAWS]),
+    st.sampled_from([None] * 12 + ["poison", "poison", *FLAWS]),
     st.sampled_from(["copied", "copied", "lent", "buffer"]),
 )
 bursts = st.lists(specs, min_size=1, max_size=5)
@@ -34,7 +35,7 @@ picks = st.integers(0, 7)
 pauses = st.sampled_from([0, 0, 1, 1, 2, 3, 1e-9, 1e-9, 0.001, 0.002, 0.02])
 fault_rules = st.builds(
     lambda kind, **options: Delay(0.005, **options) if kind is Delay else kind(**options),
-    st.sampled_from([Fail, Delay, Corrupt, Hang, Crash]),
+    st.sampled_from([Hang, Fail, Delay, Corrupt, Crash]),
     model=st.none() | names,
     after=st.integers(0, 2),
     times=st.sampled_from([None, 1, 2]),
@@ -98,8 +99,10 @@ class DeviceMachine(RuleBasedStateMachine):
         op_timeout=st.sampled_from([None, None, 0.003, 0.01]),
         max_wait=st.sampled_from([0, 0, 0.002, 30]),
         seed=picks,
+        recovers=st.sampled_from([True, True, False]),
     )
-    def open(self, size, engines, timing, op_timeout, max_wait, seed):
+    def open(self, size, engines, timing, op_timeout, max_wait, seed, recovers):
+        self.engines, self.recovers = engines, recovers
         self.loop = mldev.new_virtual_loop()
         self.loop.spin_limit = 1000
         self.loop_errors = []
@@ -569,7 +572,7 @@ class DeviceMachine(RuleBasedStateMachine):
                 self.device.configure(queue_size=size, engines=engines)
             return
         self.device.configure(queue_size=size, engines=engines)
-        self.size = size
+        self.size, self.engines = size, engines
         self.set_up_queues(weight=engines)
         self.device.reset_stats()
         for name in *COUNTERS, "unseen":
@@ -611,21 +614,36 @@ class DeviceMachine(RuleBasedStateMachine):
             ):
                 r.get_loop()  # Leaving cancels what a failure left behind.
 
+    async def recover(self):
+        """Whatever has happened, a reset brings back every engine and every started model."""
+        self.counts["unseen"] += 1
+        while self.rules:
+            self.device.remove_fault(self.rules.pop())
+        await self.reset_device()
+        await asyncio.sleep(100_000)
+        self.counts["control"] += 1
+        if self.device.state is not mldev.DeviceState.STARTED:
+            await self.device.start()
+        self.running.on = True
+        for name in [name for name, switch in self.started.items() if switch.on]:
+            attempts = [self.attempt((name, MAX_BATCHES, None, "copied")) for _ in range(3)]
+            calls, start = [self.models[name].infer(a.x) for a in attempts], self.loop.time()
+            with self.device.inject(Delay(100.0)):
+                for attempt, outputs in zip(attempts, await asyncio.gather(*calls), strict=True):
+                    attempt.judge(None, outputs)
+            if name == "native":
+                assert (self.loop.time() - start) // 100 == math.ceil(
+                    3 / min(self.engines, self.size)
+                )
+
     def close(self):
         self.wait(100_000.0)
         if not self.may_hang and not self.may_crash and not self.running.calls:
             assert not self.infers
             assert not any(is_unfinished(attempt.op) for attempt in self.watched)
 
-        async def still_works():
-            for name, model in self.models.items():
-                if self.started[name].on:
-                    attempt = self.attempt((name, MAX_BATCHES, None, "copied"))
-                    attempt.judge(None, await model.infer(attempt.x))
-
-        if self.must_accept() and not (self.rules or self.may_hang or self.op_timeout):
-            self.counts["unseen"] += 1
-            self.loop.run_until_complete(still_works())
+        if self.recovers and not self.op_timeout:
+            self.loop.run_until_complete(self.recover())
 
         async def leave():
             self.counts["control"] += 1
@@ -653,7 +671,7 @@ def is_unfinished(op):
 
 TestDevice = DeviceMachine.TestCase
 TestDevice.settings = settings(
-    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 500)),
+    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 1000)),
     stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from mldev.arguments import MAX_SECONDS
 from mldev.descriptors.base import Cost
 from mldev.errors import ValidationError
 
-MAX_SECONDS = 1e9
 MAX_JITTER = 10.0
 
 
@@ -134,10 +134,9 @@ def bind(
         duration: int = round(value * 1e9)
         return duration + switch_ns if switched else duration
 
-    # With no draws, a built-in model gives each size one time.
-    is_fixed = isinstance(timing, BuiltinTimingModel) and not (
-        timing.jitter or getattr(timing, "spread", None)
-    )
+    # With no draws, a built-in model gives each size one time. A user's subclass of it may not.
+    is_built_in = type(timing).__module__.startswith("mldev.timing.")
+    is_fixed = is_built_in and not any(getattr(timing, draw, None) for draw in ("jitter", "spread"))
     return functools.cache(duration_ns) if is_fixed else duration_ns
 
 

@@ -195,7 +195,7 @@ class Table(BuiltinTimingModel):
         low, high = model.min_batches, model.max_batches
         self._require(low, high, f"{model.name!r}, which takes {low} to {high}")
         if not self.spread:
-            return functools.cache(self.seconds)
+            return self.seconds
         choices, choose = functools.cache(self._choices), rng.choice
         return lambda nb_batches: choose(choices(nb_batches))
 

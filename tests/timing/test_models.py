@@ -49,6 +49,16 @@ def test_a_users_function_or_subclass_is_a_timing_model():
     assert bound(Stepped(4))(5, True) == 2_500_000_000
 
 
+def test_a_users_subclass_is_asked_for_every_run():
+    slowdowns = iter([1, 2])
+
+    class Throttled(Linear):
+        def seconds(self, nb_batches):
+            return super().seconds(nb_batches) * next(slowdowns)
+
+    assert draws(Throttled(1.0), 2).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("value", [-1.0, math.nan, math.inf, None, "1", True])
 def test_a_users_model_must_return_seconds(value):
     with pytest.raises(ValidationError, match="timing of 'm' at 2 batches: expected seconds"):
