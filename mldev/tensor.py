@@ -99,7 +99,7 @@ class TensorInfo:
                 f"quantized_dimension: {len(scales)} scales need an axis of that size, "
                 f"got axis {axis} of {dims}"
             )
-        self.__attrs_init__(dims, resolved, scales, int(zero_point), axis, name)  # type: ignore[attr-defined]
+        self.__attrs_init__(dims, resolved, scales, int(zero_point), axis, name)
 
     @property
     def scale(self) -> float:
