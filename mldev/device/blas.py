@@ -1,4 +1,8 @@
-"""One BLAS thread for each engine. With more, engines fight over the cores and gain nothing."""
+"""One BLAS thread for each engine.
+
+With more, engines fight over the cores and gain nothing. Even a lone engine runs ten times slower
+when a thread of the pool has to wait for a core.
+"""
 
 import functools
 import threading

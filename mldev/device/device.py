@@ -256,7 +256,7 @@ class Device:
 
         def read() -> Graph:
             graph = load_graph(source, backend, backend_options)
-            if self.engines > 1 and graph.uses_blas:
+            if graph.uses_blas:
                 blas.find_libraries()
             return graph
 

@@ -39,7 +39,6 @@ class Crew:
         self._active = True
         self._idle: list[tuple[int, asyncio.Future[None]]] = []  # A heap: lowest engine first.
         self._scope: anyio.CancelScope | None = None
-        self._limits_blas = False
         self.can_wake = False  # A worker is idle, and none is already on its way.
         self._waking = False
         self.threads_at_work = 0
@@ -135,8 +134,8 @@ class Crew:
         elif executor.is_async:
             outcome = await self._call_in_task(run, executor.compute(*job), self._claim(run))
         else:
-            if executor.uses_blas and not self._limits_blas:
-                self._limit_blas()
+            if executor.uses_blas:
+                blas.limit_threads(self)
             release = self._claim(run)
             # One hop serves for the call and the sleep, unless another engine awaits the call.
             not_before = 0 if release and len(self._runtime.scheduler.engines) > 1 else due
@@ -210,8 +209,3 @@ class Crew:
             return task.result()
         error = OpError(ErrorCode.KERNEL_FAILED, f"the call of {run.model.name!r} was cancelled")
         return Outcome((), dict.fromkeys(range(len(run.ops)), error))
-
-    def _limit_blas(self) -> None:
-        self._limits_blas = True
-        if len(self._runtime.scheduler.engines) > 1:
-            blas.limit_threads(self)

@@ -300,7 +300,7 @@ def test_the_blas_limit_stands_while_any_device_needs_it():
         await (await device.deploy(tones_model())).infer(tone_samples(4, 0)[0])
 
     async def main():
-        async with Device(engines=2) as outer:
+        async with Device() as outer:
             await use(outer)
             async with Device(engines=2) as inner:
                 await use(inner)
