@@ -8,8 +8,6 @@ import os
 import statistics
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
 from mldev import harness
 
 MODELS = ("wide/detection.tflite", "wide/face_landmark.tflite")
@@ -51,9 +49,7 @@ def main():
     print("Error of the virtual clock: median (each round). Targets: 10% throughput, 25% latency")
     for path in (Path(os.environ["MLDEV_MODEL_DIR"], name) for name in MODELS):
         for load in LOADS:
-            # On a small machine, BLAS's threads would fight the event loop for a core.
-            with threadpool_limits(1):
-                rounds = [one_round(path, load, seed) for seed in range(ROUNDS)]
+            rounds = [one_round(path, load, seed) for seed in range(ROUNDS)]
             times = ", ".join(f"{seconds * 1e3:.1f}" for seconds, _ in rounds)
             print(f"{path.stem} at {load:.0%} load, profiled at {times} ms a run")
             for name, target in TARGETS.items():
