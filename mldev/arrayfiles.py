@@ -70,7 +70,7 @@ class StoredArray:
     @contextlib.contextmanager
     def _data(self) -> Iterator[IO[bytes]]:
         with _reading(self.label), self._open() as stream:
-            stream.seek(self._offset)
+            stream.read(self._offset)  # From Python 3.12, a seek turns off a zip entry's CRC check.
             yield stream
 
     def _take(self, stream: IO[bytes], count: int) -> Array:

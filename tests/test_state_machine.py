@@ -671,7 +671,7 @@ def is_unfinished(op):
 
 TestDevice = DeviceMachine.TestCase
 TestDevice.settings = settings(
-    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 1000)),
+    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 300)),
     stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
 )

@@ -195,10 +195,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 )
 
     def _in_thread_call(self) -> bool:
-        if self._anyio_limiter is None and "anyio._backends._asyncio" in sys.modules:
-            # The public function works only inside a task, and this runs between tasks.
-            backend = sys.modules["anyio._backends._asyncio"].backend_class
-            self._anyio_limiter = backend.current_default_thread_limiter()
+        if self._anyio_limiter is None and "anyio" in sys.modules:
+            self._anyio_limiter = contextvars.Context().run(_anyio_thread_limiter)
         limiter = self._anyio_limiter
         return self._thread_calls > 0 or (limiter is not None and limiter.borrowed_tokens > 0)
 
@@ -224,6 +222,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             f"deadlock at {self.time():g} s of virtual time: every task is waiting and no timer "
             "is set.\n" + describe_tasks(self)
         )
+
+
+def _anyio_thread_limiter() -> Any:
+    from anyio.to_thread import current_default_thread_limiter
+
+    # Anyio asks sniffio, where it is installed, and sniffio knows asyncio only inside a task.
+    if sniffio := sys.modules.get("sniffio"):
+        sniffio.current_async_library_cvar.set("asyncio")
+    return current_default_thread_limiter()
 
 
 def new_virtual_loop() -> VirtualLoop:
