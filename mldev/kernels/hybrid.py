@@ -26,7 +26,7 @@ def quantize_dynamically(x: Array, axes: tuple[int, ...], asymmetric: bool) -> t
         extent[extent == 0] = 127
         return round_away(x * for_each_row(127 / extent, x)), extent / 127
 
-    scale = (highest.astype(np.float64) - lowest) / 255
+    scale = (highest - lowest).astype(np.float64) / 255
     scale[scale == 0] = 1
     below, above = lowest / scale, highest / scale
     # The zero point is taken from the end of the range that is nearer to zero.
@@ -34,7 +34,8 @@ def quantize_dynamically(x: Array, axes: tuple[int, ...], asymmetric: bool) -> t
     zero_point = round_away(zero_point.clip(-128, 127)).astype(np.float32)
     scale = scale.astype(np.float32)
     zero_point = for_each_row(zero_point, x)
-    codes = round_away(x * for_each_row(1 / scale, x) + zero_point)
+    codes = round_away(x * for_each_row(1 / scale, x))
+    codes += zero_point
     codes.clip(-128, 127, codes)
     codes -= zero_point
     return codes, scale

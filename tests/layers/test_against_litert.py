@@ -169,6 +169,15 @@ def test_hybrid_samples_have_ranges_of_their_own(rng, layer, number_format):
     tflite.assert_matches(tflite.build(op), cases)
 
 
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_hybrid_inputs_near_a_tie_take_the_same_step(rng, asymmetric):
+    """A few in a million are so near that the order of the float operations decides."""
+    x, y = Tensor((40_000, 64)), Tensor((40_000, 64))
+    inputs = [x, tflite.constant(np.eye(64), "int8", 1.0), None]
+    options = {"asymmetricQuantizeInputs": asymmetric}
+    check(rng, Op("FULLY_CONNECTED", inputs, [y], "FullyConnectedOptions", **options), count=1)
+
+
 def test_hybrid_weights_stored_as_uint8(rng):
     for layer in (layers.convolution, layers.fully_connected):
         op = layer(rng, "hybrid")
