@@ -18,6 +18,7 @@ from mldev.debugging.differences import (
 from mldev.debugging.dumps import Dump, Entry, open_dump
 from mldev.debugging.pairing import pair
 from mldev.debugging.tracing import count_groups, trace
+from mldev.descriptors.reductions import ReduceQueueDescriptor
 from mldev.errors import MLDevError, ValidationError
 from mldev.graph.network import Network, Workload
 from mldev.loaders import ModelSource, load_graph
@@ -145,6 +146,8 @@ class _Replay:
         self._difference = partial(difference, steps=steps, float_tolerance=float_tolerance)
         self._producers = {index: w for w in network.workloads for index in w.outputs}
         self._departed: dict[int, Array] = {}  # The dump's values, where they are not exact.
+        self._differing: set[int] = set()  # Those of them that are beyond the tolerance.
+        self._residues: set[int] = set()  # All rounding error, so no two runtimes agree on them.
 
     def findings(self) -> Iterator[Finding]:
         for kind, indices in ("Input", self._network.inputs), ("Constant", self._network.constants):
@@ -152,7 +155,8 @@ class _Replay:
                 values = self._read(index)
                 if kind == "Input":  # Other weights make the layer that has them wrong.
                     self._keep(index, values)
-                found = self._difference(values, self._exact[index])
+                if found := self._difference(values, self._exact[index]):
+                    self._differing.add(index)
                 yield Finding(
                     name=self._network.tensors[index].name,
                     kind=kind,
@@ -170,6 +174,8 @@ class _Replay:
                     yield self._judge(workload, slot, results[slot] if results else None)
                 elif results:
                     self._keep(index, results[slot])
+                    if self._differing.intersection(workload.inputs):
+                        self._differing.add(index)
 
     def _judge(self, workload: Workload, slot: int, result: Array | None) -> Finding:
         index = workload.outputs[slot]
@@ -177,7 +183,14 @@ class _Replay:
         self._keep(index, values)
         found, own = self._difference(values, self._exact[index]), None
         if found and result is not None:
-            own = self._difference(self._restored(index, values, result), result)
+            terms = self._size_of_terms(workload)
+            own = self._difference(self._restored(index, values, result), result, terms)
+            is_residue = terms is not None or self._residues.intersection(workload.inputs)
+            if is_residue and not own and self._differing.isdisjoint(workload.inputs):
+                self._residues.add(index)
+                found = None
+        if found:
+            self._differing.add(index)
         return Finding(
             name=workload.name,
             kind=workload_kind(workload),
@@ -190,6 +203,16 @@ class _Replay:
             own_difference=own,
             unchecked_layers=self._unchecked_before(workload) if own else (),
         )
+
+    def _size_of_terms(self, workload: Workload) -> Array | None:
+        """What a float sum or mean would be if no terms cancelled. Its error grows with that."""
+        layer = workload.descriptor
+        if not isinstance(layer, ReduceQueueDescriptor) or layer.operation not in ("sum", "mean"):
+            return None
+        (index,) = workload.inputs
+        terms = self._departed.get(index, self._exact[index])
+        with np.errstate(all="ignore"):
+            return layer.function(workload.info)(np.abs(terms)) if terms.dtype.kind == "f" else None
 
     def _run_again(self, workload: Workload) -> list[Array] | None:
         """None if the layer refuses the dump's inputs, as it would an index out of range."""

@@ -67,9 +67,18 @@ def as_type(values: Array, dtype: np.dtype[np.generic]) -> Array:
 
 
 def difference(
-    actual: Array, expected: Array, *, steps: int, float_tolerance: float
+    actual: Array,
+    expected: Array,
+    magnitudes: Array | None = None,
+    *,
+    steps: int,
+    float_tolerance: float,
 ) -> Difference | None:
-    """None if `actual` is within `steps`, or `float_tolerance` of its sample's largest value."""
+    """None if `actual` is within `steps`, or `float_tolerance` of its sample's largest value.
+
+    That value is taken from `magnitudes`, which are by default those of `expected`.
+    """
+    magnitudes = expected if magnitudes is None else magnitudes
     with np.errstate(all="ignore"):
         differs = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
         if not differs.any():
@@ -77,8 +86,8 @@ def difference(
         sizes = np.abs(np.subtract(actual, expected, dtype=np.float64))
         if expected.dtype.kind == "f":
             within_sample = tuple(range(1, expected.ndim))
-            largest = np.abs(expected, dtype=np.float64).max(
-                within_sample, keepdims=True, initial=0, where=np.isfinite(expected)
+            largest = np.abs(magnitudes, dtype=np.float64).max(
+                within_sample, keepdims=True, initial=0, where=np.isfinite(magnitudes)
             )
             differs &= ~(sizes <= float_tolerance * largest)
         elif steps:

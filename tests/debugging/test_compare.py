@@ -140,3 +140,23 @@ def test_layers_of_one_name_pair_by_index_only(tmp_path, file):
 def test_inputs_are_checked():
     with pytest.raises(ValidationError, match=r"expected int8 \(2, 128\), got float64"):
         trace(MODEL, CLIPS / 128)
+
+
+def test_a_mean_of_centred_values_is_judged_by_the_size_of_its_terms():
+    """Keras's LayerNormalization computes one, and squares it."""
+    x, centred = Tensor((8, 300)), Tensor((8, 300))
+    mean, residue, square = (Tensor((8, 1), name=name) for name in ("mean", "residue", "square"))
+    axis = constant([1], "int32")
+    model = build(
+        Op("MEAN", [x, axis], [mean], "ReducerOptions", keepDims=True),
+        Op("SUB", [x, mean], [centred], "SubOptions"),
+        Op("MEAN", [centred, axis], [residue], "ReducerOptions", keepDims=True),
+        Op("SQUARE", [residue], [square]),
+    )
+    inputs = [np.random.default_rng(0).normal(1, 1, x.shape).astype(np.float32)]
+    dump = reference_tensors(model, inputs)
+    assert compare(model, inputs, dump).passed
+    *_, residue_index, square_index = dump
+    for name, index in ("square", square_index), ("residue", residue_index):
+        result = compare(model, inputs, dump | {index: dump[index] + 1e-3})
+        assert result.wrong_layers[0].name == name
