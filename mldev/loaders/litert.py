@@ -58,13 +58,18 @@ class _Runner:
         self._data = data
         self._options = options
         self._local = threading.local()
-        self._reusable = not _NEED_FRESH_INTERPRETER & file.all_operator_names()
+        operators = file.all_operator_names()
+        self._reusable = not _NEED_FRESH_INTERPRETER & operators
         self._has_variables = file.has_variables()
         self._input_indices, self._output_indices = file.inputs, file.outputs
 
         interpreter = self._new_interpreter()
         self.inputs = [_tensor_info(one, free=True) for one in interpreter.get_input_details()]
         self._resizes = not all(info.is_static for info in self.inputs)
+        # A free axis's placeholder of 1 may fit no window. But only this finds a missing kernel.
+        must_allocate = not self._resizes or any(name.startswith("CUSTOM") for name in operators)
+        with contextlib.nullcontext() if must_allocate else contextlib.suppress(RuntimeError):
+            interpreter.allocate_tensors()
         if not self._resizes and any(file.free_axes(i) not in ([], [0]) for i in file.outputs):
             with contextlib.suppress(RuntimeError):  # A sound model may reject blank data.
                 self._invoke_on(interpreter, blank_inputs(self.inputs))
@@ -74,7 +79,10 @@ class _Runner:
     def invoke(self, *arrays: Array) -> list[Array]:
         # Taken out while in use: after a failure, or a sample that left state, it is dropped.
         slot = self._local.__dict__
-        interpreter = slot.pop("interpreter", None) or self._new_interpreter()
+        if (interpreter := slot.pop("interpreter", None)) is None:
+            interpreter = self._new_interpreter()
+            if not self._resizes:
+                interpreter.allocate_tensors()
         outputs = self._invoke_on(interpreter, arrays)
         if self._reusable:
             slot["interpreter"] = interpreter
@@ -93,13 +101,11 @@ class _Runner:
         return list(map(interpreter.get_tensor, self._output_indices))
 
     def _new_interpreter(self) -> Any:
-        interpreter = Interpreter(
+        return Interpreter(
             model_content=self._data,
             num_threads=self._options.threads,
             experimental_op_resolver_type=_RESOLVERS[self._options.kernels],
         )
-        interpreter.allocate_tensors()
-        return interpreter
 
 
 def _tensor_info(details: Mapping[str, Any], *, free: bool) -> TensorInfo:

@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 import mldev
 from mldev.errors import ModelError
 from mldev.loaders import load_graph
+from support.layers import any_size_convolution
 from support.tflite import Op, Tensor, build, constant, describe, pack, random_values
 
 SAMPLES = np.arange(6, dtype=np.float32).reshape(3, 2)
@@ -98,6 +99,14 @@ def test_free_axes_are_resized():
     assert graph.input_infos[0].shape == graph.output_infos[0].shape == (1, None)
     for batch in (SAMPLES, SAMPLES.reshape(2, 3)):
         np.testing.assert_array_equal(graph.run([batch], len(batch))[0], -batch)
+
+
+@pytest.mark.parametrize("kernels", ["xnnpack", "optimized", "reference"])
+def test_a_placeholder_that_fits_no_window(kernels):
+    graph = load(any_size_convolution(), kernels=kernels)
+    for height in 5, 4:
+        (result,) = graph.run([np.ones((2, height, 6, 1), np.float32)], 2)
+        np.testing.assert_array_equal(result, np.full((2, height - 2, 4, 1), 9))
 
 
 def test_a_failure_leaves_the_model_usable():

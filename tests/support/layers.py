@@ -141,3 +141,14 @@ def check(rng, op, count=3, **settings):
     """The layer agrees with the oracle on random inputs, alone and merged."""
     inputs = [tensor for tensor in op.inputs if tensor is not None and tensor.data is None]
     tflite.assert_matches(tflite.build(op), tflite.random_cases(rng, inputs, count), **settings)
+
+
+def any_size_convolution():
+    """A file whose height and width are dynamic, and hold placeholders too small for its window."""
+    x, y = Tensor((1, 1, 1, 1)), Tensor((1, 1, 1, 1))
+    inputs = [x, constant(np.ones((1, 3, 3, 1)), "float32"), constant([0], "float32")]
+    options = {"strideH": 1, "strideW": 1, "padding": tflite.VALID}
+    model = tflite.describe(Op("CONV_2D", inputs, [y], "Conv2DOptions", **options))
+    for index in 0, -1:
+        model.subgraphs[0].tensors[index].shapeSignature = [-1, -1, -1, 1]
+    return tflite.pack(model)
