@@ -7,7 +7,7 @@ import attrs
 import typer
 
 from mldev import debugging
-from mldev.cli.options import InputPaths, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.options import InputPaths, InputShapes, ModelPath, Quantize, Rounding, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shortened
 from mldev.debugging import Comparison, Difference, Finding
 from mldev.debugging.comparison import DEFAULT_FLOAT_TOLERANCE
@@ -31,6 +31,7 @@ def compare(
     ] = False,
     quantize: Quantize = False,
     rounding: Rounding = None,
+    shapes: InputShapes = None,
     json: JsonFlag = False,
 ) -> None:
     """Find the first wrong layer in a dump of tensors.
@@ -40,7 +41,7 @@ def compare(
 
     Example: mldev compare tones.tflite clips.npz from_the_card.npz
     """
-    graph = open_graph(model, "native", rounding)
+    graph = open_graph(model, "native", rounding, shapes)
     result = debugging.compare(
         graph,
         read_inputs(graph, inputs, convert_floats=quantize),

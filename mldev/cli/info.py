@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mldev.cli.options import Backend, ModelPath, open_graph
+from mldev.cli.options import Backend, InputShapes, ModelPath, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shortened
 from mldev.debugging.comparison import workload_kind
 from mldev.device import Device, ModelInfo
@@ -17,14 +17,16 @@ from mldev.graph.network import Workload
 _COSTS = ("macs", "weight_bytes", "activation_bytes")
 
 
-def info(model: ModelPath, backend: Backend = None, json: JsonFlag = False) -> None:
+def info(
+    model: ModelPath, backend: Backend = None, shapes: InputShapes = None, json: JsonFlag = False
+) -> None:
     """Show a model's inputs, outputs and workloads.
 
     Shapes and costs are for the model's smallest batch.
 
     Example: mldev info tones.tflite
     """
-    graph = open_graph(model, backend)
+    graph = open_graph(model, backend, shapes=shapes)
     details = asyncio.run(_model_info(graph))
     workloads = [_describe(workload) for workload in graph.workloads]
     known = graph.costs is not None

@@ -1,7 +1,7 @@
 """The arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
@@ -23,6 +23,12 @@ Rounding: TypeAlias = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Round as litert does (the default), or as tflm does."),
 ]
+InputShapes: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input-shape", metavar="1,H,W,3", help="Sizes for dynamic axes. Give one for each input."
+    ),
+]
 Quantize: TypeAlias = Annotated[
     bool, typer.Option("--quantize", help="Convert float inputs to the model's types.")
 ]
@@ -33,5 +39,21 @@ def backend_options(rounding: str | None) -> dict[str, str] | None:
     return None if rounding is None else {"rounding": rounding}
 
 
-def open_graph(model: Path, backend: str | None = None, rounding: str | None = None) -> Graph:
-    return load_graph(model, backend, backend_options(rounding))
+def open_graph(
+    model: Path,
+    backend: str | None = None,
+    rounding: str | None = None,
+    shapes: list[str] | None = None,
+) -> Graph:
+    options: dict[str, Any] = {**(backend_options(rounding) or {})}
+    if shapes:
+        options["input_shapes"] = list(map(_parse_shape, shapes))
+    return load_graph(model, backend, options)
+
+
+def _parse_shape(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",") if size]
+    except ValueError:
+        message = f"expected whole numbers between commas, got {text!r}"
+        raise typer.BadParameter(message, param_hint="--input-shape") from None

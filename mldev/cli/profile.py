@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from mldev.cli.options import Backend, Engines, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.options import (
+    Backend,
+    Engines,
+    InputShapes,
+    ModelPath,
+    Quantize,
+    Rounding,
+    open_graph,
+)
 from mldev.cli.output import (
     JsonFlag,
     format_seconds,
@@ -40,6 +48,7 @@ def profile(
     quantize: Quantize = False,
     backend: Backend = None,
     rounding: Rounding = None,
+    shapes: InputShapes = None,
     engines: Engines = 1,
     json: JsonFlag = False,
 ) -> None:
@@ -54,7 +63,7 @@ def profile(
     if output is not None and output.resolve() in (p.resolve() for p in [model, *(inputs or ())]):
         raise ValidationError(f"{output}: the table would overwrite an input")
     counts = None if batches is None else _parse_counts(batches)
-    graph = open_graph(model, backend, rounding)
+    graph = open_graph(model, backend, rounding, shapes)
     arrays = None
     if inputs:
         with open_samples(graph, inputs, convert_floats=quantize) as samples:

@@ -10,6 +10,7 @@ from mldev.cli.options import (
     Backend,
     Engines,
     InputPaths,
+    InputShapes,
     ModelPath,
     Quantize,
     Rounding,
@@ -32,6 +33,7 @@ def run(
     ] = False,
     backend: Backend = None,
     rounding: Rounding = None,
+    shapes: InputShapes = None,
     engines: Engines = 1,
     json: JsonFlag = False,
 ) -> None:
@@ -41,7 +43,7 @@ def run(
 
     Example: mldev run tones.tflite clips.npz -o scores.npy --dequantize
     """
-    graph = open_graph(model, backend, rounding)
+    graph = open_graph(model, backend, rounding, shapes)
     with (
         open_samples(graph, inputs, convert_floats=quantize) as samples,
         progress_bar(graph.name, samples.groups * graph.batch_step) as advance,

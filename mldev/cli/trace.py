@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mldev import debugging
-from mldev.cli.options import InputPaths, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.options import InputPaths, InputShapes, ModelPath, Quantize, Rounding, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table
 from mldev.debugging.tracing import count_groups, read_inputs, trace_key
 
@@ -20,6 +20,7 @@ def trace(
     ] = None,
     quantize: Quantize = False,
     rounding: Rounding = None,
+    shapes: InputShapes = None,
     json: JsonFlag = False,
 ) -> None:
     """Write every tensor that a model computes.
@@ -30,7 +31,7 @@ def trace(
     """
     if json and output is None:
         raise typer.BadParameter("it lists what a file holds, so give -o", param_hint="--json")
-    graph = open_graph(model, "native", rounding)
+    graph = open_graph(model, "native", rounding, shapes)
     arrays = read_inputs(graph, inputs, convert_floats=quantize)
     records, groups = debugging.trace(graph, *arrays), count_groups(graph, arrays)
     if output is None:

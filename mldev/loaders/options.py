@@ -26,6 +26,14 @@ def _thread_count(options: object, field: "attrs.Attribute[Any]", value: object)
         raise ModelError(f"backend option 'threads': expected 1 to {_MAX_THREADS}, got {value!r}")
 
 
+def _shape_list(options: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    def is_shape(shape: object) -> bool:
+        return isinstance(shape, list | tuple) and all(type(n) is int and n > 0 for n in shape)
+
+    if value is not None and not (isinstance(value, list | tuple) and all(map(is_shape, value))):
+        raise ModelError(f"backend option 'input_shapes': expected a list of shapes, got {value!r}")
+
+
 def _provider_list(providers: Any) -> list[Any]:
     return list(providers) if isinstance(providers, list | tuple) else [providers]
 
@@ -33,6 +41,7 @@ def _provider_list(providers: Any) -> list[Any]:
 @attrs.frozen(kw_only=True)
 class NativeOptions:
     rounding: Rounding = attrs.field(default="litert", validator=_one_of(Rounding))
+    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, validator=_shape_list)
 
 
 @attrs.frozen(kw_only=True)

@@ -7,6 +7,7 @@ import pytest
 
 from mldev.demo import tone_samples, tones_model
 from support.commands import litert_outputs, mldev, two_way_model
+from support.layers import any_size_convolution
 
 A, B = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
 
@@ -31,6 +32,15 @@ def test_more_samples_than_an_op_holds_stay_in_order(clips, scores, options):
 
 def test_another_backend(scores):
     assert np.abs(run_tones("--backend litert").astype(int) - scores).max() < 20
+
+
+def test_sizes_for_dynamic_axes():
+    Path("any.tflite").write_bytes(any_size_convolution())
+    np.save("images.npy", np.ones((2, 5, 6, 1), np.float32))
+    command = "run any.tflite images.npy -o out.npy --input-shape"
+    assert "whole numbers between commas" in mldev(f"{command} 5x6").err
+    assert mldev(f"{command} 1,5,6,1").status == 0
+    assert np.load("out.npy").shape == (2, 3, 4, 1)
 
 
 def test_fortran_order(clips, scores):

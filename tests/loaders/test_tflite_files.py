@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from mldev.errors import ModelError
 from mldev.graph import limits
 from mldev.loaders import load_graph
+from support.layers import any_size_convolution
 from support.tflite import Op, Tensor, assert_same, build, constant, describe, pack, reference
 
 X = np.float32([[1, 2]])
@@ -163,6 +164,21 @@ def test_limits_on_the_file_and_its_workloads(tmp_path):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ModelError, match=message):
         load_graph(pack(joining()), backend_options=options)
+
+
+def test_dynamic_axes_take_the_sizes_given():
+    with pytest.raises(ModelError, match=r"does not fit.*set input_shapes"):
+        load_graph(any_size_convolution())
+    graph = load_graph(any_size_convolution(), None, {"input_shapes": [(1, 5, 6, 1)]})
+    assert_same(graph.run([np.ones((2, 5, 6, 1), "f")], 2)[0], np.full((2, 3, 4, 1), 9, "f"))
+
+
+@pytest.mark.parametrize(
+    "shapes", [[], [(1, 5, 6)], [(1, 5, 6, 2)], (1, 5, 6, 1), [(1, 0, 6, 1)], [(1, 5.0, 6, 1)]]
+)
+def test_input_shapes_that_the_file_does_not_allow(shapes):
+    with pytest.raises(ModelError, match=r"input_shapes'?: expected"):
+        load_graph(any_size_convolution(), None, {"input_shapes": shapes})
 
 
 def half_precision_layer(seed):

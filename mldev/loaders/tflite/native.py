@@ -1,6 +1,7 @@
 """Translates a file's operators into workloads for the native backend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from mldev.errors import MLDevError, ModelError
@@ -15,20 +16,40 @@ from mldev.tensor import TensorInfo
 
 _MAX_CORRECTED_BYTES = 1 << 24
 _WAY_OUT = '. backend="litert" runs more: `pip install ".[litert]"` in a clone of mldev'
+_NEEDS_SHAPES = ". Its dynamic axes are at placeholder sizes; set input_shapes (--input-shape)"
 
 
 def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
-    rounding = parse_options(NativeOptions, options).rounding
+    settings = parse_options(NativeOptions, options)
     file = ModelFile(source.data)
     try:
         if any(operator.name not in OPERATORS for operator in file.operators):
             missing = sorted(file.all_operator_names() - OPERATORS.keys())
             raise UnsupportedError(f"the operators {', '.join(missing)}")
-        assembly = _Translation(file, rounding).run()
+        assembly = _Translation(file, settings.rounding).run(_inputs(file, settings.input_shapes))
     except UnsupportedError as error:
         way_out = _WAY_OUT if source.format == "tflite" else ""
+        if not settings.input_shapes and any(any(file.free_axes(i)) for i in file.inputs):
+            way_out = _NEEDS_SHAPES + way_out
         raise ModelError(f"the native backend does not support {error}{way_out}") from error
     return Graph.from_assembly(assembly, source.name, file.version())
+
+
+def _inputs(file: ModelFile, shapes: Sequence[Sequence[int]] | None) -> list[TensorInfo]:
+    """The declared inputs, with the user's sizes for their dynamic axes."""
+    infos = list(map(file.tensor_info, file.inputs))
+    if shapes is None:
+        return infos
+    allowed = [
+        tuple(None if axis in file.free_axes(index) else n for axis, n in enumerate(info.shape))
+        for index, info in zip(file.inputs, infos, strict=True)
+    ]
+    if list(map(len, shapes)) != list(map(len, allowed)) or any(
+        fixed not in (None, size)
+        for fixed, size in zip(chain(*allowed), chain(*shapes), strict=True)
+    ):
+        raise ModelError(f"input_shapes: expected {allowed}, where None is any size, got {shapes}")
+    return [info.replace(shape=shape) for info, shape in zip(infos, shapes, strict=True)]
 
 
 class _Translation:
@@ -37,11 +58,11 @@ class _Translation:
         self._rounding = rounding
         self._assembler = Assembler()
 
-    def run(self) -> Assembly:
+    def run(self, inputs: Sequence[TensorInfo]) -> Assembly:
         refusals: dict[str, str] = {}  # The first for each kind of operator.
         try:
-            for index in self._file.inputs:
-                self._assembler.add_input(index, self._file.tensor_info(index))
+            for index, info in zip(self._file.inputs, inputs, strict=True):
+                self._assembler.add_input(index, info)
             for guid, operator in enumerate(self._file.operators):
                 try:
                     self._translate(operator, guid)
