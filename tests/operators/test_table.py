@@ -35,6 +35,8 @@ LAYERS = {
 def model_of(name, dtype):
     if name in MAKERS:
         return Trial(name, dtype, seed=1).model()
+    if name == "DENSIFY":
+        return build(Op(name, [Tensor((2, 2), dtype)], [Tensor((), dtype)]))
     if name not in LAYERS:
         return build(plain(name, dtype, {"BATCH_MATMUL": "BatchMatMulOptions"}.get(name)))
     op = LAYERS[name](np.random.default_rng(0), dtype if dtype in QUANTIZED else "float32")

@@ -17,6 +17,7 @@ from mldev.errors import ModelError
 from mldev.graph.graph import content_hash
 from mldev.graph.limits import MAX_OPERANDS, MAX_WORKLOADS, check_limit, check_tensor_size
 from mldev.loaders.tflite.operator import UnsupportedError
+from mldev.loaders.tflite.sparse import densify
 from mldev.tensor import MAX_RANK, Array, TensorInfo
 
 circle: Any = v0_10.circle  # Generated code, with no types.
@@ -34,6 +35,7 @@ _PLAIN_TYPES = {
 }
 _MAX_METADATA_ENTRIES = 1024
 _MAX_NAME_BYTES = 4096
+_MAX_DENSE_GROWTH = 256  # All sparse weights, expanded, as a multiple of the file's size.
 _VERSION_FIELD = 8  # The vtable offset of `version`, the third field of ModelMetadata.
 
 
@@ -58,7 +60,7 @@ class ModelFile:
         self._data = data
         self._model = circle.Model.Model.GetRootAs(data, 0)
         self._main = _item(self._model, "Subgraphs", 0)
-        self._nb_operands = 0
+        self._nb_operands = self._dense_bytes = 0
         check_limit("operator codes", self._model.OperatorCodesLength(), MAX_WORKLOADS)
         self._operator_names: list[str] = [
             _operator_name(code) for code in _items(self._model, "OperatorCodes")
@@ -72,6 +74,11 @@ class ModelFile:
             FileOperator(self._name_of(table), *self._operands(table), table)
             for table in _items(self._main, "Operators")
         ]
+
+    @functools.cached_property
+    def _densified(self) -> set[int]:
+        """The tensors that DENSIFY reads. Layers that read sparse weights have other arithmetic."""
+        return {index for one in self.operators if one.name == "DENSIFY" for index in one.inputs}
 
     def all_operator_names(self) -> set[str]:
         """Of every subgraph, since a loop's body or an initializer can hold operators too."""
@@ -103,7 +110,7 @@ class ModelFile:
         quantization = tensor.Quantization()
         for present, feature in (
             (kind.lower() not in _PLAIN_TYPES, f"tensors of type {kind}"),
-            (tensor.Sparsity() is not None, "sparse tensors"),
+            (tensor.Sparsity() and index not in self._densified, "sparse tensors without DENSIFY"),
             (tensor.IsVariable(), "variable tensors"),
             # circle's compression_type has the slot of TFLite's external_buffer.
             (tensor.CompressionType(), "compressed or external weights"),
@@ -121,8 +128,15 @@ class ModelFile:
 
     def constant(self, index: int, info: TensorInfo) -> Array | None:
         """The tensor's value, or None if the file holds none."""
-        number = _item(self._main, "Tensors", index).Buffer()
-        data = self._buffer(number) if number else memoryview(b"")
+        tensor = _item(self._main, "Tensors", index)
+        data = self._buffer(tensor.Buffer()) if tensor.Buffer() else memoryview(b"")
+        if sparsity := tensor.Sparsity():
+            self._dense_bytes += info.size
+            limit = _MAX_DENSE_GROWTH * len(self._data)
+            check_limit("bytes of expanded sparse weights", self._dense_bytes, limit)
+            check_limit("levels of a sparse tensor", sparsity.DimMetadataLength(), 2 * MAX_RANK)
+            layout = circle.SparsityParameters.SparsityParametersT.InitFromObj(sparsity)
+            return densify(np.frombuffer(data, info.dtype), layout, info, len(self._data))
         if len(data) == info.size:
             return np.require(np.frombuffer(data, info.dtype), requirements="A").reshape(info.shape)
         if data:

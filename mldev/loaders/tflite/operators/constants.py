@@ -5,11 +5,15 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mldev.descriptors.shapes import ConstantQueueDescriptor, RangeQueueDescriptor
+from mldev.descriptors.shapes import (
+    ConstantQueueDescriptor,
+    RangeQueueDescriptor,
+    ReshapeQueueDescriptor,
+)
 from mldev.descriptors.typed import integers
 from mldev.kernels.elementwise import INDEX
 from mldev.loaders.tflite.operator import Operator, Translator
-from mldev.loaders.tflite.operators.binding import Translation
+from mldev.loaders.tflite.operators.binding import Translation, binding
 from mldev.tensor import Array, TensorInfo
 
 
@@ -56,4 +60,6 @@ OPERATORS: dict[str, Translator] = {
     "ZEROS_LIKE": _constant(_zeros),
     "BROADCAST_ARGS": _constant(_broadcast_shape),
     "RANGE": _range,
+    # The reader has expanded the weights. A copy keeps them among the model's parameters.
+    "DENSIFY": binding(lambda operator: ReshapeQueueDescriptor(_source(operator).shape)),
 }
