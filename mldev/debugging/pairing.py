@@ -32,6 +32,8 @@ def pair(
             reason = f"{1 + len(others)} tensors have this name; use the index"
         elif index in paired:
             reason = f"tensor {index} is paired with {paired[index].name} already"
+        elif network.tensors[index].dtype.kind == "c":
+            reason = "complex tensors are checked through the layers that read them"
         elif not _fits(entry, shape := joined_shape(network, index, groups)):
             reason = f"expected shape {shape}, got {entry.shape}"
         else:

@@ -80,6 +80,7 @@ from mldev.descriptors.slices import (
     StackQueueDescriptor,
     StridedSliceQueueDescriptor,
 )
+from mldev.descriptors.spectra import ComplexPartQueueDescriptor, Rfft2dQueueDescriptor
 from mldev.tensor import TensorInfo
 
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "BroadcastToQueueDescriptor",
     "CastQueueDescriptor",
     "ComparisonQueueDescriptor",
+    "ComplexPartQueueDescriptor",
     "ConcatQueueDescriptor",
     "ConstantQueueDescriptor",
     "Convolution2dQueueDescriptor",
@@ -131,6 +133,7 @@ __all__ = [
     "ReshapeQueueDescriptor",
     "ResizeQueueDescriptor",
     "ReverseV2QueueDescriptor",
+    "Rfft2dQueueDescriptor",
     "SelectQueueDescriptor",
     "SliceQueueDescriptor",
     "SoftmaxQueueDescriptor",

@@ -13,7 +13,12 @@ from mldev.tensor import Array, TensorInfo
 
 
 def debug_line(guid: int, layer_name: str, slot_index: int, array: Array) -> str:
-    """The line that Arm NN prints for a tensor: its stored values, as `%g` shows a float."""
+    """The line that Arm NN prints for a tensor: its stored values, as `%g` shows a float.
+
+    A complex number is shown as its two parts, on an axis of their own.
+    """
+    if np.iscomplexobj(array):
+        array = np.stack([array.real, array.imag], -1)
     with np.errstate(over="ignore"):
         values = np.atleast_1d(array).astype(np.float32)
     low, high = (values.min(), values.max()) if values.size else (0, 0)

@@ -10,7 +10,7 @@ from support import layers
 from support.operators.draw import QUANTIZED, TYPES
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
-from support.tflite import Op, Tensor, build
+from support.tflite import Op, Tensor, build, constant
 
 DOCUMENTED = documented_types()
 
@@ -37,6 +37,11 @@ def model_of(name, dtype):
         return Trial(name, dtype, seed=1).model()
     if name == "DENSIFY":
         return build(Op(name, [Tensor((2, 2), dtype)], [Tensor((), dtype)]))
+    if name == "RFFT2D":
+        inputs = [Tensor((2, 4), dtype), constant([1, 4], "int32")]
+        return build(Op(name, inputs, [Tensor((), "complex64")]))
+    if name in ("COMPLEX_ABS", "REAL", "IMAG"):
+        return build(Op(name, [Tensor((2, 2), dtype)], [Tensor(())]))
     if name not in LAYERS:
         return build(plain(name, dtype, {"BATCH_MATMUL": "BatchMatMulOptions"}.get(name)))
     op = LAYERS[name](np.random.default_rng(0), dtype if dtype in QUANTIZED else "float32")
@@ -52,8 +57,8 @@ def test_the_table_lists_every_operator():
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_listed_types_load_and_others_are_refused_by_name(name):
-    assert set(DOCUMENTED[name]) <= set(TYPES)
-    for dtype in TYPES:
+    assert set(DOCUMENTED[name]) <= {*TYPES, "complex64"}
+    for dtype in dict.fromkeys((*TYPES, *DOCUMENTED[name])):
         if dtype in DOCUMENTED[name]:
             load_graph(model_of(name, dtype))
         else:

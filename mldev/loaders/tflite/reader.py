@@ -30,7 +30,7 @@ def _names(enumeration: type) -> dict[int, str]:
 _OPERATOR_NAMES = _names(circle.BuiltinOperator.BuiltinOperator)
 _TYPE_NAMES = _names(circle.TensorType.TensorType)
 _PLAIN_TYPES = {
-    *("bool", "float16", "float32", "float64"),
+    *("bool", "float16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
 _MAX_METADATA_ENTRIES = 1024

@@ -12,6 +12,7 @@ from mldev.loaders.tflite.operators import (
     quantization,
     reductions,
     resize,
+    spectra,
 )
 
 OPERATORS: dict[str, Translator] = {
@@ -25,4 +26,5 @@ OPERATORS: dict[str, Translator] = {
     **quantization.OPERATORS,
     **reductions.OPERATORS,
     **resize.OPERATORS,
+    **spectra.OPERATORS,
 }
