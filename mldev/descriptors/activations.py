@@ -10,7 +10,7 @@ import numpy as np
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.elementwise import ElementwiseQueueDescriptor
 from mldev.descriptors.rules import Count
-from mldev.descriptors.typed import Shape, TypedQueueDescriptor
+from mldev.descriptors.typed import Shape, TypedQueueDescriptor, real
 from mldev.kernels import activations, normalization
 from mldev.kernels.elementwise import EIGHT_BIT, FLOAT, QUANTIZED, Operation
 from mldev.kernels.layout import Function
@@ -29,7 +29,7 @@ class ActivationQueueDescriptor(ElementwiseQueueDescriptor):
     """
 
     operation: str
-    alpha: float = 0.0
+    alpha: float = attrs.field(default=0.0, converter=real)
 
     def chosen_operation(self, info: WorkloadInfo) -> Operation:
         leaky = {"leaky_relu": activations.leaky_relu(self.alpha)}
@@ -127,7 +127,7 @@ class _AlongAxisQueueDescriptor(TypedQueueDescriptor):
 class SoftmaxQueueDescriptor(_AlongAxisQueueDescriptor):
     """An 8-bit input may also have an int16 output."""
 
-    beta: float = 1.0
+    beta: float = attrs.field(default=1.0, converter=real)
 
     @property
     def data_types(self) -> Collection[str]:
@@ -169,7 +169,7 @@ class LogSoftmaxQueueDescriptor(_AlongAxisQueueDescriptor):
 class L2NormalizationQueueDescriptor(_AlongAxisQueueDescriptor):
     """A float norm below `epsilon` counts as `epsilon`."""
 
-    epsilon: float = 1e-6
+    epsilon: float = attrs.field(default=1e-6, converter=real)
 
     def output_quantization(self, source: TensorInfo, output: TensorInfo) -> tuple[float, int]:
         return 1 / 128, _lowest(output) + 128

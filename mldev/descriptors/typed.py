@@ -1,5 +1,6 @@
 """The base of descriptors that list their types and derive their shapes from parameters."""
 
+import numbers
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -29,6 +30,12 @@ def integer(value: ArrayLike) -> int:
     if len(values) != 1:
         raise ValidationError(f"expected one whole number, got {values}")
     return values[0]
+
+
+def real(value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ValidationError(f"expected a number, got {value!r}")
+    return float(value)
 
 
 def pairs(values: ArrayLike) -> tuple[tuple[int, int], ...]:

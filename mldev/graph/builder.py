@@ -43,7 +43,10 @@ class GraphBuilder:
 
     def constant(self, value: ArrayLike, info: TensorInfo | None = None) -> GraphTensor:
         """Add weights, which are copied. `info` gives their quantization, and must match them."""
-        array = np.array(value, order="C")
+        try:
+            array = np.array(value, order="C")
+        except ValueError as error:
+            raise ValidationError(f"constant: expected an array ({error})") from error
         actual = TensorInfo(array.shape, array.dtype)
         (info,) = require_infos([actual if info is None else info], "info")
         if (info.shape, info.dtype) != (actual.shape, actual.dtype):

@@ -69,3 +69,17 @@ FLOATS, CODES = TensorInfo((2, 3)), TensorInfo((2, 3), "int8", 0.1)
 def test_broken_rules_name_the_descriptor(descriptor, inputs, outputs, message):
     with pytest.raises(ValidationError, match=f"^{type(descriptor).__name__}: .*{message}"):
         descriptor.validate(d.WorkloadInfo(inputs, outputs))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: d.ActivationQueueDescriptor("leaky_relu", "0.1"),
+        lambda: d.SoftmaxQueueDescriptor(None),
+        lambda: d.L2NormalizationQueueDescriptor([1e-6]),
+        lambda: GraphBuilder().constant([[1], [1, 2]]),
+    ],
+)
+def test_values_that_are_not_numbers(make):
+    with pytest.raises(ValidationError, match=r"expected (a number|an array)"):
+        make()
