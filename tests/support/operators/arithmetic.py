@@ -178,6 +178,13 @@ def counting(draw):
     )
 
 
+def segment_products(draw):
+    sizes = draw.shape()
+    segments = constant([draw.integer(-1, 2) for _ in sizes], "int32")
+    inputs = [constant(sizes, draw.dtype), segments, constant(3, "int32")]
+    return Op(draw.name, inputs, [draw.tensor()])
+
+
 MAKERS = {
     name: maker
     for maker, names in {
@@ -199,6 +206,7 @@ MAKERS = {
         cast: "CAST",
         resize: "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
         counting: "RANGE",
+        segment_products: "UNSORTED_SEGMENT_PROD",
     }.items()
     for name in names.split()
 }

@@ -10,11 +10,11 @@ from mldev.descriptors.shapes import (
     RangeQueueDescriptor,
     ReshapeQueueDescriptor,
 )
-from mldev.descriptors.typed import integers
+from mldev.descriptors.typed import integer, integers
 from mldev.kernels.elementwise import INDEX
 from mldev.loaders.tflite.operator import Operator, Translator
 from mldev.loaders.tflite.operators.binding import Translation, binding
-from mldev.tensor import Array, TensorInfo
+from mldev.tensor import MAX_RANK, Array, TensorInfo
 
 
 def _constant(value: Callable[[Operator], ArrayLike]) -> Translator:
@@ -46,6 +46,16 @@ def _broadcast_shape(operator: Operator) -> ArrayLike:
         operator.unsupported(f"shapes {shapes[0]} and {shapes[1]} do not broadcast")
 
 
+def _segment_products(operator: Operator) -> ArrayLike:
+    """The converter flattens the operands of an einsum over dynamic axes with this."""
+    sizes, segments, count = map(operator.require_constant, range(3))
+    if sizes.dtype != np.int32 or sizes.ndim != 1 or segments.shape != sizes.shape:
+        operator.unsupported("the values must be a vector of int32, with a segment for each")
+    if not segments.max(initial=-1) < integer(count) <= MAX_RANK:
+        operator.unsupported(f"segments {integers(segments)} of {count} do not describe a shape")
+    return [sizes[segments == segment].prod(dtype=np.int32) for segment in range(integer(count))]
+
+
 def _range(operator: Operator) -> Translation:
     bounds, dtype = list(map(operator.require_constant, range(3))), operator.outputs[0].dtype
     if any(bound.size != 1 or bound.dtype != dtype for bound in bounds):
@@ -59,6 +69,7 @@ OPERATORS: dict[str, Translator] = {
     "RANK": _constant(lambda operator: _source(operator).rank),
     "ZEROS_LIKE": _constant(_zeros),
     "BROADCAST_ARGS": _constant(_broadcast_shape),
+    "UNSORTED_SEGMENT_PROD": _constant(_segment_products),
     "RANGE": _range,
     # The reader has expanded the weights. A copy keeps them among the model's parameters.
     "DENSIFY": binding(lambda operator: ReshapeQueueDescriptor(_source(operator).shape)),
