@@ -149,7 +149,7 @@ class BuiltinQueueDescriptor(QueueDescriptor):
     def validate_per_tensor_quantization(self, tensor: TensorInfo, role: str) -> None:
         """The tensor has exactly one scale."""
         if len(tensor.scales) != 1:
-            self.refuse(f"{role}: a {tensor.dtype} tensor needs 1 scale, got {len(tensor.scales)}")
+            self.refuse(f"{role}: type {tensor.dtype} needs 1 scale, got {len(tensor.scales)}")
 
     def broadcast_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         """The shape that NumPy's rules give. Unlike Arm NN's, they allow unequal ranks."""

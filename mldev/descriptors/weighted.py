@@ -92,7 +92,7 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
 
     def _validate_weight_quantization(self, data: TensorInfo, weights: TensorInfo) -> None:
         if not weights.scales:
-            self.refuse(f"weights: a {weights.dtype} tensor needs a scale")
+            self.refuse(f"weights: a tensor of type {weights.dtype} needs a scale")
         axis, actual = self.channel_axis(weights), weights.quantized_dimension
         if actual not in (None, axis):
             self.refuse(f"weights: expected scales along axis {axis}, got axis {actual}")

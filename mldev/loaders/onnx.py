@@ -41,7 +41,9 @@ def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
         return session.run(output_names, feed, quiet)  # type: ignore[no-any-return]
 
     outputs = _with_known_ranks(call, inputs, outputs)
-    takes_batches = all(None in info.shape[:1] for info in inputs + outputs)
+    # Should axis 0 be time and not batches, one call fails the check of its outputs' rows, where
+    # a call for each row would give wrong results.
+    takes_batches = all(None in info.shape[:1] for info in inputs)
     version = session.get_modelmeta().version
     return runtime_graph(
         call if takes_batches else group_by_group(call, inputs, outputs),

@@ -50,11 +50,6 @@ def test_info_comes_from_the_file(tmp_path):
             SAMPLES * np.float32([[1], [2], [3]]),
         ),
         (
-            "g (float[N, 2] x) => (float y) { y = ReduceSum<keepdims=0>(x) }",
-            [SAMPLES],
-            SAMPLES.sum(axis=1),
-        ),
-        (
             "g (string[N] x) => (string[N] y) { y = Identity(x) }",
             [np.array(["a", "é", ""], object)],
             np.array(["a", "é", ""], object),
@@ -65,6 +60,13 @@ def test_fixed_axes_scalars_and_text_take_several_batches(text, inputs, expected
     (output,) = load(text).run([np.ascontiguousarray(one) for one in inputs], 3)
     np.testing.assert_array_equal(output, expected, strict=True)
     assert not np.shares_memory(output, inputs[0])
+
+
+def test_a_model_that_reduces_over_axis_0_is_not_run_row_by_row():
+    graph = load("g (float[T, 2] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
+    assert graph.run([SAMPLES[1:2]], 1)[0].tolist() == [5]
+    with pytest.raises(OpError, match="INVALID_OUTPUT"):
+        graph.run([SAMPLES], 3)
 
 
 def test_an_unknown_rank_is_found_by_a_trial_run():
