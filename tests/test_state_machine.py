@@ -1,6 +1,7 @@
 """Every public call in random order, against the model of the contract in support/ledger.py.
 
-It uses the public interface alone. For a longer search, set MLDEV_MACHINE_CASES=5000.
+It uses the public interface alone. For a longer search that also shrinks a failure, set
+MLDEV_MACHINE_CASES=5000.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import math
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
@@ -593,7 +594,9 @@ class DeviceMachine(RuleBasedStateMachine):
                             await model.update_params(model.params())
                     await model.start()
             else:
-                earlier = [a for a in self.watched if a.op.model is model and switch.on]
+                # An op that came while its model was stopped is not that model's work.
+                ours = [a for a in self.watched if a.op.model is model]
+                earlier = [a for a in ours if ErrorCode.MODEL_NOT_STARTED not in a.excuses]
                 with switch.turning(False), self.halting(flush=False):
                     await model.stop()
                     if not switch.overlapped:
@@ -673,5 +676,8 @@ TestDevice = DeviceMachine.TestCase
 TestDevice.settings = settings(
     max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 300)),
     stateful_step_count=40,
+    # Shrinking a failure takes minutes.
+    phases=list(Phase) if "MLDEV_MACHINE_CASES" in os.environ else [Phase.generate],
+    report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
