@@ -44,9 +44,14 @@ def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
     # Should axis 0 be time and not batches, one call fails the check of its outputs' rows, where
     # a call for each row would give wrong results.
     takes_batches = all(None in info.shape[:1] for info in inputs)
+
+    def call_with_scalars(*arrays: Array) -> list[Any]:
+        return [np.atleast_1d(one) for one in call(*arrays)]
+
+    whole = call if all(info.rank for info in outputs) else call_with_scalars
     version = session.get_modelmeta().version
     return runtime_graph(
-        call if takes_batches else group_by_group(call, inputs, outputs),
+        whole if takes_batches else group_by_group(call, inputs, outputs),
         inputs,
         outputs,
         source=source,
