@@ -39,12 +39,12 @@ def profile(
         Path | None, typer.Option("--output", "-o", help="Save the table to this JSON file.")
     ] = None,
     max_batches: Annotated[
-        int | None, typer.Option(help="Double the batch count up to this. The default is 32.")
+        int | None, typer.Option(help="Time the batch counts up to this. The default is 32.")
     ] = None,
     batches: Annotated[
         str | None, typer.Option(metavar="N,N,...", help="Time these batch counts instead.")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="Time to spend on each batch count.")] = 1.0,
+    seconds: Annotated[float, typer.Option(help="Time to spend on each batch count.")] = 0.25,
     quantize: Quantize = False,
     backend: Backend = None,
     rounding: Rounding = None,

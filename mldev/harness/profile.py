@@ -28,7 +28,7 @@ def profile(
     max_batches: int | None = None,
     batches: Iterable[int] | None = None,
     inputs: Sequence[Array] | None = None,
-    seconds: float = 1.0,
+    seconds: float = 0.25,
     engines: int = 1,
     backend: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
@@ -36,9 +36,10 @@ def profile(
 ) -> Table:
     """Time a model file or a `Graph` on a real device, for about `seconds` at each batch count.
 
-    The counts are `batches`, or double up to `max_batches`. A time is all that a run holds its
-    engine for, with the hop to its thread, while `engines` are busy. `inputs` are samples joined on
-    axis 0, one array per input, and are repeated as needed; the default is random data.
+    The counts are `batches`, or else each one up to `max_batches` (past the first 32, eight for
+    each doubling). A time is all that a run holds its engine for, with the hop to its thread,
+    while `engines` are busy. `inputs` are samples joined on axis 0, one array per input, and are
+    repeated as needed; the default is random data.
     `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
     run that fails.
     """
@@ -80,13 +81,21 @@ def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | N
     if batches is None:
         highest = max(step, 32 // step * step) if max_batches is None else max_batches
         highest = whole_number("max_batches", highest, step)
-        batches = [highest, *(step << n for n in range((highest // step).bit_length()))]
+        batches = [highest, *(step * groups for groups in _group_counts(highest // step))]
     elif max_batches is not None:
         raise ValidationError("expected batches or max_batches, got both")
     counts = sorted({whole_number("batches", count, step) for count in batches})
     if not counts or any(count % step for count in counts):
         raise ValidationError(f"batches: expected multiples of the batch step {step}, got {counts}")
     return counts
+
+
+def _group_counts(below: int) -> Iterator[int]:
+    # Kernels work in tiles, so a run of 3 can cost as much as one of 4, and no line predicts it.
+    groups = 1
+    while groups < below:
+        yield groups
+        groups += 1 if groups < 32 else 1 << (groups.bit_length() - 4)
 
 
 async def _time_runs(

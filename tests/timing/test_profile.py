@@ -33,6 +33,14 @@ def test_a_profile_holds_the_time_of_a_function_and_can_time_it():
     assert mldev.simulate(main) == pytest.approx(table.times[4], abs=1e-9)
 
 
+def test_every_small_size_is_timed_and_large_ones_closely():
+    counts = list(profile(graph(np.negative), max_batches=300, seconds=0).times)
+    assert counts[:32] == list(range(1, 33))
+    assert counts[-1] == 300
+    assert len(counts) < 64
+    assert (np.diff(counts[31:]) <= np.array(counts[31:-1]) / 8).all()
+
+
 def test_text_is_timed_on_the_users_samples():
     seen = set()
     text = graph(lambda x: seen.add(tuple(x)) or x, (1,), "object")
@@ -74,7 +82,7 @@ def test_the_command_prints_and_saves_a_table(tmp_path, monkeypatch, capsys):
     assert invoke([*command, "-o", "t.json", "--max-batches=4"]) == 0
     assert "p99" in capsys.readouterr().out
     table = Table.load("t.json")
-    assert (list(table.times), table.about["backend"]) == ([1, 2, 4], "native")
+    assert (list(table.times), table.about["backend"]) == ([1, 2, 3, 4], "native")
 
     assert invoke([*command, "clips.npy", "--batches=1,5", "--json"]) == 0
     assert [row["batches"] for row in json.loads(capsys.readouterr().out)["rows"]] == [1, 5]
