@@ -19,28 +19,28 @@ from mldev.errors import ValidationError
 from mldev.harness import fields
 from mldev.harness.arrivals import Replay
 from mldev.harness.fields import NS
-from mldev.timing.csv_rows import read_text, split_rows
+from mldev.timing.csv_rows import UNIT_WORDS, read_text, split_rows
 
 MAX_BYTES = 256 << 20
 
 _Row: TypeAlias = tuple[int, list[str]]
 
-_UNITS = {"h": 3600 * NS, "min": 60 * NS, "s": NS, "ms": 1_000_000, "us": 1000, "ns": 1}
-_UNIT_WORDS = {
-    "h": ("h", "hours"),
-    "min": ("min", "minutes"),
-    "s": ("s", "sec", "secs", "seconds"),
-    "ms": ("ms", "msec", "millis", "milliseconds"),
-    "us": ("us", "usec", "micros", "microseconds", "\N{GREEK SMALL LETTER MU}s"),
-    "ns": ("ns", "nsec", "nanos", "nanoseconds"),
+_UNITS = {
+    "d": 86_400 * NS,
+    "h": 3600 * NS,
+    "min": 60 * NS,
+    "s": NS,
+    "ms": 1_000_000,
+    "us": 1000,
+    "ns": 1,
 }
+_UNIT_WORDS = {"d": "days", "h": "h|hrs?|hours?", "min": "mins?|minutes?"} | UNIT_WORDS
 # A heading names the arrival time if it has one of these words, and no others but the harmless.
 # "response time" does not.
 _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime", "arrival"}
-_HARMLESS_WORDS = {"request", "start", "date", "stamp", "utc", "epoch", "unix", "in"}.union(
-    *_UNIT_WORDS.values()
-)
+_HARMLESS_WORDS = {"request", "start", "date", "stamp", "utc", "epoch", "unix", "in"}
 _GAP_WORDS = {"gap", "gaps", "interval", "intervals", "delta", "inter", "interarrival"}
+_DURATION_WORDS = {"latency", "duration", "response"}
 _MAX_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[-+]?(\d{1,30}([.,]\d{0,60})?|\.\d{1,60})([eE][-+]?\d{1,2})?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -72,13 +72,12 @@ class ArrivalFile:
         if text.count("\n") > fields.MAX_ARRIVALS + _MAX_TITLE_ROWS:
             raise ValidationError(f"{self.path}: above the limit of {fields.MAX_ARRIVALS:,} rows")
         header, rows = self._split_header(split_rows(text, self.path))
+        header = header or self._commented_header(text)
         first_row = next(rows)
         index = self._find_column(header, first_row)
         heading = header[index] if index < len(header) else ""
-        if self.column is None and _GAP_WORDS & set(_words(heading)):
-            raise ValidationError(
-                f"{self.path}: {heading!r} looks like gaps between arrivals; give their running sum"
-            )
+        if self.column is None:
+            self._check_found(heading, first_row, index)
         parser = _TimeParser(self.unit or _unit_in(heading))
         width = len(header or first_row[1])
         # Offsets from the first time are exact in 64 bits, where epoch seconds as floats are not.
@@ -131,6 +130,30 @@ class ArrivalFile:
         header = top[first - 1][1] if first else []
         return header, itertools.chain(top[first:], rows)
 
+    def _commented_header(self, text: str) -> list[str]:
+        """NumPy's `savetxt` writes the headings, and so their units, as a comment."""
+        comment = re.match(r"#(.*)", text)
+        rows = split_rows(comment[1], self.path) if comment else ()
+        return next((cells for _, cells in rows if self._named_columns(cells)), [])
+
+    def _check_found(self, heading: str, first_row: _Row, index: int) -> None:
+        """Refuse a column that nobody chose, if it may hold something else."""
+        words, (line, cells) = set(_words(heading)), first_row
+        if words & _GAP_WORDS:
+            raise ValidationError(
+                f"{self.path}: {heading!r} looks like gaps between arrivals; give their running sum"
+            )
+        if words & _DURATION_WORDS:
+            raise ValidationError(
+                f"{self.path}: {heading!r} looks like how long requests took, not when they came; "
+                "set column to use it all the same"
+            )
+        if re.search(r":\d\d,\d{3} ", ",".join(cells[index : index + 2])):
+            raise ValidationError(
+                f"{self.path}, line {line}: {reprlib.repr(cells[index + 1])} may start with the "
+                "time's milliseconds; write them after a point, or set column if it does not"
+            )
+
     def _named_columns(self, header: list[str]) -> list[int]:
         if isinstance(self.column, str):
             wanted = _words(self.column)
@@ -144,9 +167,11 @@ class ArrivalFile:
                 raise fields.expected("column", f"1 to {len(cells)}, or a heading", self.column)
             return self.column - 1
         candidates = self._named_columns(header)
-        if self.column is None and not candidates:
-            filled = [index for index, cell in enumerate(cells) if cell]
-            dates = [index for index in filled if _ISO_TIME.match(cells[index])]
+        filled = [index for index, cell in enumerate(cells) if cell]
+        dates = [index for index in filled if _ISO_TIME.match(cells[index])]
+        if self.column is None and candidates and not set(candidates) & set(dates):
+            candidates += dates  # Beside a date, a number called "time" may be a latency.
+        elif self.column is None and not candidates:
             # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
             is_split = re.search(r":\d\d,\d{3}\b", ",".join(cells)) and len(header) < len(cells)
             candidates = filled if is_split or not dates else dates
@@ -166,13 +191,17 @@ def _words(heading: str) -> list[str]:
 
 
 def _names_the_time(heading: str) -> bool:
-    words = set(_words(heading)) - _HARMLESS_WORDS
-    return bool(words) and words <= _TIME_WORDS
+    words = {word for word in _words(heading) if _unit_in(word) is None}
+    if words == {"request", "time"}:  # In nginx's logs, it is how long the request took.
+        return False
+    return bool(words & _TIME_WORDS) and words <= _TIME_WORDS | _HARMLESS_WORDS
 
 
 def _unit_in(heading: str) -> str | None:
-    words = set(_words(heading))
-    return next((unit for unit, names in _UNIT_WORDS.items() if words & set(names)), None)
+    words = " ".join(_words(heading))
+    return next(
+        (u for u, forms in _UNIT_WORDS.items() if re.search(rf"\b({forms})\b", words)), None
+    )
 
 
 class _TimeParser:

@@ -4,11 +4,22 @@ import csv
 import io
 import os
 import re
+import statistics
 from collections.abc import Iterator
 
 from mldev.errors import ValidationError
 
+# How headings spell each unit of time.
+UNIT_WORDS = {
+    "s": "s|secs?|seconds?",
+    "ms": "ms|msecs?|millis|millisec(?:ond)?s?",
+    "us": "[uμ]s|[uμ]secs?|micros|microsec(?:ond)?s?",
+    "ns": "ns|nsecs?|nanos|nanosec(?:ond)?s?",
+}
+
 _SAMPLE_LINES = 50
+# A comma before a digit or a space may be part of a number or a sentence.
+_SEPARATOR = re.compile(r"[;\t|]|,(?![\d ])")
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!$|N/A$|[A-Z/0]+[!?]$)")
 
@@ -45,10 +56,8 @@ def split_rows(text: str, source: str | os.PathLike[str]) -> Iterator[tuple[int,
 
 def _separator(text: str) -> str:
     # csv.Sniffer takes the decimal commas of "1;0,5" for separators, and a title defeats it.
-    # The last rows are data, and a comma is the only one of these that a number may hold.
+    # The last rows are data. Each votes for its first separator, since text may hold the others.
     lines = [line.strip(" ") for line in text[-65536:].split("\n") if not line.startswith("#")]
     sample = [line for line in lines if line.strip()][-_SAMPLE_LINES:]
-    for separator in ";\t|":
-        if 2 * sum(separator in line for line in sample) > len(sample):
-            return separator
-    return ","
+    firsts = (_SEPARATOR.search(re.sub(r'"[^"]*"', "x", line)) for line in sample)
+    return statistics.mode([first[0] if first else "," for first in firsts] or ",")

@@ -7,14 +7,9 @@ from typing import NamedTuple, NoReturn
 
 from mldev.errors import ValidationError
 from mldev.timing.base import as_seconds
+from mldev.timing.csv_rows import UNIT_WORDS
 
 _UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_UNIT_WORDS = {
-    "s": "s|secs?|seconds?",
-    "ms": "ms|msecs?|millis|milliseconds?",
-    "us": "[uμ]s|[uμ]secs?|micros|microseconds?",
-    "ns": "ns|nsecs?|nanos|nanoseconds?",
-}
 _BATCHES = re.compile(r"((nb|num|n|number of) )?batch(es)?( ?(size|count))?s?( n)?|bs|n")
 _TIME = re.compile(r"\b(time|latency|duration|elapsed|mean|avg|average|median|p\d+)\b")
 _MEAN = re.compile(r"\b(mean|avg|average)\b")
@@ -87,7 +82,7 @@ def _words(heading: str) -> str:
 
 
 def _unit_in(words: str) -> str | None:
-    found = (u for u, forms in _UNIT_WORDS.items() if re.search(rf"(?<!per )\b({forms})\b", words))
+    found = (u for u, forms in UNIT_WORDS.items() if re.search(rf"(?<!per )\b({forms})\b", words))
     return next(found, None)
 
 
@@ -184,17 +179,21 @@ def _decimal_mark(rows: list[Row], index: int) -> str:
     """The decimal mark that the column's numbers prove, since 1,234 alone proves nothing."""
     proven: dict[str, Row] = {}
     doubtful = None
-    for row in rows:
-        number, _ = _quantity(row, index)
+    numbers = [_quantity(row, index)[0] for row in rows]
+    # Beside 900, the point in 1.200 may group thousands too.
+    has_hundreds = any(re.fullmatch(r"\d{3}", number) for number in numbers)
+    for row, number in zip(rows, numbers, strict=True):
         if _GROUPED.fullmatch(number):
-            doubtful = doubtful or (row if "," in number else None)
+            doubtful = doubtful or (row if "," in number or has_hundreds else None)
         elif marks := re.findall("[.,]", number):
             proven.setdefault(marks[-1], row)
     if len(proven) > 1:
         proven[","].refuse(f"a decimal comma here, but a point in line {proven['.'].line}")
     if doubtful and not proven:
+        cell = doubtful.cell(index)
+        mark = "comma" if "," in cell else "point"
         doubtful.refuse(
-            f"the comma in {doubtful.cell(index)!r} may mark decimals or thousands; "
+            f"the {mark} in {cell!r} may mark decimals or thousands; "
             "write times with a decimal point and no thousands separator"
         )
     return next(iter(proven), ".")

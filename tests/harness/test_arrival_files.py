@@ -26,6 +26,12 @@ def read(folder, text, **options):
         "2024-05-17T23:59:59Z\n2024-05-17 23:59:59.250+00:00\n2024-05-18T02:00:00.5+02:00\n",
         "a,2024-05-17 09:30:00,7\nb,2024-05-17 09:30:00.25,8\nc,2024-05-17 09:30:01.5,9\n",
         '"2024-05-17 09:30:00,000"\n"2024-05-17 09:30:00,250"\n"2024-05-17 09:30:01,500"\n',
+        "ts,agent\n0,Mozilla (X11; Linux)\n0.25,Mozilla (X11; Linux)\n1.5,curl\n",
+        'agent,ts\n"a; b",0\n"a; b",0.25\n"a | b",1.5\n',
+        "user;ts\nDoe, J;0\nDoe, J;0,25\nDoe, J;1,5\n",
+        "# time_ms\n0\n250\n1500\n",
+        "# size,time [millisec]\n4,0\n4,250\n4,1500\n",
+        "at,request_time\n2024-05-17T09:30:00,3\n2024-05-17T09:30:00.25,1\n20240517T093001.5,2\n",
         "time,response time\n0,3\n0.25,1\n1.5,2\n",
     ],
 )
@@ -37,6 +43,7 @@ def test_options(tmp_path):
     table = "sent,done\n2,5\n3,9\n"
     assert read(tmp_path, table, column="Done") == read(tmp_path, table, column=2) == [0, 4]
     assert read(tmp_path, table, column=1, unit="ms", origin=0) == [0.002, 0.003]
+    assert read(tmp_path, "Time (days)\n1\n1.5\n") == [0, 43_200]
     assert read(tmp_path, "Time (min)\n1\n1.5\n") == [0, 30]
     assert read(tmp_path, "2024-05-17T09:30:02\n", origin="2024-05-17T09:30:00") == [2]
 
@@ -65,6 +72,10 @@ def test_options(tmp_path):
         ("time\n", "line 1: expected seconds or ISO times, found none"),
         ("interval_us\n100\n", "'interval_us' looks like gaps between arrivals"),
         ("", "found none"),
+        ("latency_ms\n5\n7\n", "'latency_ms' looks like how long requests took"),
+        ("created_at,time_ms\n2024-05-17T09:30:00,12\n", "line 2: cannot tell which"),
+        ("status,request_time\n200,0.012\n", "line 2: cannot tell which"),
+        ("time,text\n2024-05-17 09:30:00,250 INFO\n", "line 2: '250 INFO' may start with"),
     ],
 )
 def test_a_doubtful_file_is_refused_by_line(tmp_path, text, message):

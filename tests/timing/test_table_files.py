@@ -122,3 +122,10 @@ def test_a_damaged_table_loads_or_is_refused(tmp_path, sample):
         path.write_bytes(data)
         outcomes.add(read_or_refuse(path))
     assert outcomes == {True, False}
+
+
+def test_a_point_that_may_group_thousands_is_refused(tmp_path):
+    path = tmp_path / "card.csv"
+    path.write_text("batch;time (us)\n1;900\n8;1.200\n")
+    with pytest.raises(ValidationError, match=r"line 3: the point in '1\.200' may mark"):
+        Table.load(path)
