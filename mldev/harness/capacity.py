@@ -144,7 +144,7 @@ class _Search:
         while low and high and high / low > _RESOLUTION:
             quarters = [low * (high / low) ** (step / 4) for step in (1, 2, 3)]
             for load, point in self._run_loads(quarters).items():
-                if not point.report.passed:
+                if not point.report.sustained:
                     high = load
                     break
                 low = load
@@ -158,13 +158,13 @@ class _Search:
         """A multiple of the scenario's load that meets the SLOs, and a higher one that does not."""
         # Light loads can miss too, when ops sit out max_wait, so look both ways first.
         tried = self._run_loads([0.5, 1.0, 2.0])
-        while tried[load := max(tried)].report.passed:
+        while tried[load := max(tried)].report.sustained:
             room = load < _HIGHEST_LOAD and tried[load].report.total.loss < _SATURATED
             if not (higher := self._run_loads([load * 2] if room else [])):
                 self._warnings.append("The SLOs still held at the highest load worth trying.")
                 return load, None
             tried |= higher
-        while not (met := [load for load, point in tried.items() if point.report.passed]):
+        while not (met := [load for load, point in tried.items() if point.report.sustained]):
             load = min(tried)
             streams = tried[load].report.streams
             room = sum(streams[index].offered for index in self.scaled) >= 2 * _FEWEST_OPS
@@ -219,13 +219,13 @@ class _Search:
         found = functools.partial(Plan, configurations=[], curve=[])
         unconfirmed: list[Point] = []
         for point in candidates:
-            if not point.report.passed:
+            if not point.report.sustained:
                 continue
             base = with_settings(self.scenario, point.settings)
             # A scenario's replications take the seeds after its own, so these start past them.
             seeds = [base.seed + base.replications * (k + 1) for k in range(self.confirm)]
             reports = self.run_all(attrs.evolve(base, seed=seed) for seed in seeds)
-            if all(report.passed for report in reports):
+            if all(report.sustained for report in reports):
                 warnings = self._warnings + point.report.warnings
                 return found(
                     pick=point, confirmations=reports, unconfirmed=unconfirmed, warnings=warnings

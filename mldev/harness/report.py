@@ -91,6 +91,7 @@ class QueueFigures:
     mean_depth: float
     max_depth: int
     depth_series: list[float] = attrs.field(repr=False)
+    growing: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -131,6 +132,12 @@ class Report:
     generator: GeneratorFigures | None
     outputs: OutputFigures | None
     warnings: list[str]
+
+    @property
+    def sustained(self) -> bool:
+        """Whether it passed, and not only because it ended while an SLO's queue was filling."""
+        guarded = (self.queue_pairs[stream.queue_pair] for stream in self.streams if stream.slo)
+        return self.passed and not any(queue.growing for queue in guarded)
 
     @property
     def passed(self) -> bool:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from mldev.faults import Corrupt
-from mldev.harness.arrivals import Replay
+from mldev.harness.arrivals import OnOff, Replay
 from mldev.harness.fields import NS
 from mldev.harness.histogram import Histogram, half_width
 from mldev.harness.recorder import WINDOWS, Depth, Recorder, Tally
@@ -36,6 +36,10 @@ _FRACTIONS = [round(1 - 10 ** (-step / 10), 9) for step in range(51)]
 _HARMLESS_LAG = 1e-3
 _HARMLESS_SHARE_OF_LATENCY = 0.25
 
+# A queue that rises by less than either of these may only be wandering.
+_NOISE_OPS = 5
+_NOISE_SHARE_OF_ARRIVALS = 0.005
+
 _Samples = dict[str, list[float]]
 
 
@@ -61,6 +65,11 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
     is_real = scenario.clock == "real"
     generator = _generator(pooled.lag, total.latency) if is_real else None
     utilization = np.array(pooled.busy, np.float64) / (seconds * NS)
+    widths = np.diff(pooled.edges) * scenario.replications
+    queues = [
+        _queue_figures(depth, seconds, widths, _steady_ops(scenario, index))
+        for index, depth in enumerate(pooled.depths)
+    ]
     return Report(
         name=scenario.name,
         clock=scenario.clock,
@@ -74,14 +83,11 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
         models=[_model_figures(name, sizes) for name, sizes in pooled.batch_sizes.items()],
         utilization=float(utilization.mean()),
         engines=[EngineFigures(utilization=share) for share in utilization.tolist()],
-        queue_pairs=[
-            _queue_figures(depth, seconds, np.diff(pooled.edges) * scenario.replications)
-            for depth in pooled.depths
-        ],
+        queue_pairs=queues,
         window=scenario.end / WINDOWS,
         generator=generator,
         outputs=OutputFigures(checked=pooled.checked, wrong=pooled.wrong) if is_real else None,
-        warnings=list(_warnings(scenario, streams, generator)),
+        warnings=list(_warnings(scenario, streams, queues, generator)),
     )
 
 
@@ -172,11 +178,33 @@ def _model_figures(name: str, sizes: dict[int, int]) -> ModelFigures:
     )
 
 
-def _queue_figures(depth: Depth, seconds: float, widths: Array) -> QueueFigures:
+def _steady_ops(scenario: Scenario, queue_pair: int) -> float:
+    """The ops that a queue pair expects in one run, or 0 if its load may be meant to rise."""
+    ops, end = 0.0, scenario.end
+    for stream in scenario.streams:
+        if stream.queue_pair == queue_pair:
+            arrivals = stream.arrivals
+            has_long_cycle = isinstance(arrivals, OnOff) and arrivals.on + arrivals.off > end / 4
+            if has_long_cycle or isinstance(arrivals, Replay):
+                return 0.0
+            ops += stream.burst * arrivals.expected_count(end)
+    return ops
+
+
+def _is_growing(depths: Array, steady_ops: float) -> bool:
+    quarters = depths.reshape(4, -1).mean(axis=1)
+    # The first quarter starts empty. The second and the last are half of the run apart.
+    noise = max(_NOISE_OPS, quarters[1] / 2, _NOISE_SHARE_OF_ARRIVALS * steady_ops / 2)
+    return bool(steady_ops and (np.diff(quarters) > 0).all() and quarters[3] - quarters[1] > noise)
+
+
+def _queue_figures(depth: Depth, seconds: float, widths: Array, steady_ops: float) -> QueueFigures:
+    series = (depth.window_areas / np.maximum(widths, 1)).clip(0).round(6)
     return QueueFigures(
         mean_depth=depth.area / (seconds * NS),
         max_depth=depth.peak,
-        depth_series=(depth.window_areas / np.maximum(widths, 1)).clip(0).round(6).tolist(),
+        depth_series=series.tolist(),
+        growing=_is_growing(series, steady_ops),
     )
 
 
@@ -187,13 +215,22 @@ def _generator(lag: Histogram, latency: Summary) -> GeneratorFigures:
 
 
 def _warnings(
-    scenario: Scenario, streams: list[StreamFigures], generator: GeneratorFigures | None
+    scenario: Scenario,
+    streams: list[StreamFigures],
+    queues: list[QueueFigures],
+    generator: GeneratorFigures | None,
 ) -> Iterable[str]:
     if generator and generator.fell_behind and generator.lag.p99:
         yield (
             f"The generator fell behind: 1% of ops were sent {generator.lag.p99 * 1e3:,.1f} ms "
             "late or more. Latency includes that time, so it overstates the device's."
         )
+    for index, queue in enumerate(queues):
+        if queue.growing:
+            yield (
+                f"Queue pair {index} was still filling at the end, so the device may not keep up "
+                "and latency depends on the duration. Run for longer."
+            )
     if scenario.clock == "virtual" and any(isinstance(f, Corrupt) for f in scenario.faults):
         yield "The virtual clock computes no outputs, so corrupted ops count as completed."
     for stream, figures in zip(scenario.streams, streams, strict=True):

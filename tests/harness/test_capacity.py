@@ -30,6 +30,23 @@ def test_the_highest_rate_agrees_with_md1():
     assert found.pick.rate == pytest.approx(500, rel=0.05)
 
 
+def test_a_short_run_does_not_recommend_more_than_the_device_can_do():
+    # In one second, the backlog of 1,130 ops/s on a device that does 1,000 still meets this p99.
+    scenario = simple(Poisson(1100), 1, slo=Slo(p99=0.2))
+    report = harness.run(scenario)
+    assert report.slo_met
+    assert "still filling" in report.warnings[0]
+    assert 900 < plan(scenario).pick.settings["streams[0].arrivals.rate"] <= 1000
+    assert plan(scenario, vary={"engines": [1, 2]}).pick.settings == {"engines": 2}
+
+
+@pytest.mark.parametrize("arrivals", [Poisson(850), Replay(np.sqrt(np.arange(3000) / 750))])
+def test_a_busy_queue_or_a_replayed_ramp_is_not_called_growing(arrivals):
+    for seed in range(10):
+        scenario = harness.with_settings(simple(arrivals, 2), {"seed": seed})
+        assert not harness.run(scenario).queue_pairs[0].growing
+
+
 def test_closed_loops_gain_clients_and_replays_speed():
     found = plan(simple(ClosedLoop(1), 0.1, slo=Slo(max=6.5e-3)))
     assert found.pick.settings == {"streams[0].arrivals.clients": 6}

@@ -187,8 +187,10 @@ def _outcome(point: Point, plan: Plan) -> list[str]:
         verdict = "MISSED on a fresh seed"
     elif misses:
         verdict = f"MISSED {misses[0]}" + (f" +{len(misses) - 1}" if misses[1:] else "")
+    elif not report.passed:
+        verdict = "WRONG outputs"
     else:
-        verdict = "met" if report.passed else "WRONG outputs"
+        verdict = "met" if report.sustained else "MISSED: queue filling"
     return [
         f"{total.throughput:,.0f}",
         _value("p50", total.latency.p50),
