@@ -46,6 +46,7 @@ def load(
     spec = read_with_settings(
         scenario,
         settings,
+        [json, csv, report, trace],
         clock=clock,
         duration=duration,
         warmup=warmup,

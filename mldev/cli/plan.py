@@ -61,7 +61,12 @@ def plan(
     """
     outputs = Outputs(json, csv, report)
     spec = read_with_settings(
-        scenario, settings, duration=duration, seed=seed, replications=replications
+        scenario,
+        settings,
+        [json, csv, report],
+        duration=duration,
+        seed=seed,
+        replications=replications,
     )
     grid = dict(map(_parse_vary, vary or ()))
     if len(grid) < len(vary or ()):

@@ -27,7 +27,7 @@ SetOption: TypeAlias = Annotated[
 
 
 def read_with_settings(
-    path: Path | None, settings: list[str] | None, **options: Any
+    path: Path | None, settings: list[str] | None, outputs: list[Path | None], **options: Any
 ) -> harness.Scenario:
     changes = {}
     for setting in settings or ():
@@ -40,7 +40,8 @@ def read_with_settings(
         name: changes.pop(name) for name in ("clock", "duration", "warmup") if name in changes
     }
     early |= {name: value for name, value in options.items() if value is not None}
-    return harness.with_settings(harness.read_scenario(path or BUILT_IN, **early), changes)
+    scenario = harness.read_scenario(path or BUILT_IN, list(filter(None, outputs)), **early)
+    return harness.with_settings(scenario, changes)
 
 
 def parse_setting(option: str, text: str) -> tuple[str, list[Any]]:
@@ -48,6 +49,8 @@ def parse_setting(option: str, text: str) -> tuple[str, list[Any]]:
     name, _, values = text.rpartition("=")
     if not name.strip() or not values.strip():
         raise ValidationError(f"{option}: expected FIELD=VALUE, got {text!r}")
+    if "={" in text.replace(" ", ""):
+        raise ValidationError(f"{option}: give a table's keys one by one, as in slo.p99=0.005")
     try:
         return name.strip(), tomllib.loads(f"values = [{values}]")["values"]
     except (ValueError, RecursionError):

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -47,10 +47,13 @@ _FAULTS = {
 }
 
 
-def read_scenario(path: str | os.PathLike[str], **overrides: Any) -> Scenario:
+def read_scenario(
+    path: str | os.PathLike[str], outputs: Collection[Path] = (), **overrides: Any
+) -> Scenario:
     """Read a TOML scenario, with the tables and arrival files that it names.
 
-    `overrides` replace its top-level keys. Raises `ValidationError` with the place of a mistake.
+    `overrides` replace its top-level keys. `outputs` are files that the caller will write, which
+    it must not name. Raises `ValidationError` with the place of a mistake.
     """
     text = read_text(path, fields.MAX_FILE_BYTES)
     # The memory that tomllib takes grows with the square of a key's parts.
@@ -64,7 +67,8 @@ def read_scenario(path: str | os.PathLike[str], **overrides: Any) -> Scenario:
         # First, because a later version's keys would otherwise look like spelling mistakes.
         if table.get("version", VERSION) != VERSION:
             raise fields.expected("version", f"{VERSION}, which this mldev reads", table["version"])
-        return _File(Path(path).parent).scenario({"name": Path(path).stem} | table | overrides)
+        file = _File(Path(path).parent, outputs)
+        return file.scenario({"name": Path(path).stem} | table | overrides)
     except ValidationError as error:
         raise ValidationError(f"{path}: {error}") from None
 
@@ -154,7 +158,8 @@ def _fault(value: Any, place: str) -> Any:
 class _File:
     """The readers that need to know the folder, against which paths are resolved."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, outputs: Collection[Path]) -> None:
+        self._outputs = {output.resolve() for output in outputs}
         self._folder = folder.absolute()
         self._arrivals_read = 0
 
@@ -218,4 +223,6 @@ class _File:
         path = self._folder / value
         if not os.path.isfile(path):
             raise ValidationError(f"{place}: there is no file {path}")
+        if path.resolve() in self._outputs:
+            raise ValidationError(f"{place}: an output would overwrite {path}; choose another name")
         return path

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mldev.cli import invoke
 from support.commands import mldev
 from support.scenarios import EXAMPLES, TOML, write
 
@@ -160,3 +161,22 @@ def test_ctrl_c_keeps_the_finished_points(tmp_path):
             process.kill()
     assert process.returncode == 130
     assert errors.splitlines()[0].endswith("kept (1); to go on, add --keep points")
+
+
+@pytest.mark.parametrize("command", ["load", "plan"])
+def test_an_output_never_replaces_a_file_that_the_scenario_reads(tmp_path, capsys, command):
+    log = tmp_path / "requests.csv"
+    log.write_text("0\n1\n")
+    scenario = tmp_path / "replay.toml"
+    scenario.write_text(
+        'models = [{ name = "m", timing = { kind = "linear", fixed = 0.1, per_batch = 0 } }]\n'
+        'streams = [{ model = "m", arrivals = { kind = "replay", path = "requests.csv" } }]\n'
+    )
+    assert invoke([command, str(scenario), "--csv", str(log)]) == 2
+    assert "overwrite" in capsys.readouterr().err
+    assert log.read_text() == "0\n1\n"
+
+
+def test_a_table_as_a_setting_is_refused_with_the_form_that_works(capsys):
+    assert invoke(["load", "--set", "slo={p99=0.01}"]) == 2
+    assert "slo.p99=0.005" in capsys.readouterr().err
