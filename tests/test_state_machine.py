@@ -674,7 +674,7 @@ def is_unfinished(op):
 
 TestDevice = DeviceMachine.TestCase
 TestDevice.settings = settings(
-    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 300)),
+    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 1000)),
     stateful_step_count=40,
     # Shrinking a failure takes minutes.
     phases=list(Phase) if "MLDEV_MACHINE_CASES" in os.environ else [Phase.generate],

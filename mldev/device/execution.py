@@ -133,7 +133,7 @@ def finish_now(executor: Executor, job: tuple[Run, list[Any], list[Verdict]]) ->
 def _join_bytes(pieces: Sequence[Any]) -> Any:
     if len(pieces) == 1:
         return pieces[0]
-    if len(pieces[0]) * len(pieces) < LARGE_BYTES:
+    if len(pieces[0]) < LARGE_BYTES:
         return b"".join(pieces)
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data.toreadonly()
 

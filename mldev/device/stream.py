@@ -21,7 +21,7 @@ from mldev.device.waiters import Admission, Waiters, require_configured
 from mldev.device.workers import MAX_HOLD_NS
 from mldev.errors import StateError
 
-READ_AHEAD_BYTES = 256 << 20
+READ_AHEAD_BYTES = 64 << 20
 _MAX_CHUNK = 64
 
 

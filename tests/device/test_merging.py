@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import contextvars
 import threading
 import time
 
+import anyio
 import numpy as np
 import pytest
 
@@ -214,3 +216,26 @@ async def test_retrying_a_full_queue_without_awaiting_is_an_error(device, model,
     *results, spun = await asyncio.gather(*once, retry(), return_exceptions=True)
     assert {type(result) for result in results} == {tuple, QueueFull}
     assert isinstance(spun, SpinError)
+
+
+@pytest.mark.parametrize("turns", range(8))
+@pytest.mark.parametrize("how", ["task", "scope"])
+async def test_a_cancellation_at_any_turn_reaches_only_its_own_caller(device, how, turns):
+    model = await device.deploy(doubler(blocking=False), merge=True)
+    scope, tag = anyio.CancelScope(), contextvars.ContextVar("tag")
+
+    async def caller(value):
+        tag.set(value)
+        with scope if value == 1 else contextlib.nullcontext():
+            (doubled,) = await model.infer(sample(value))
+            assert (doubled[0, 0], tag.get()) == (2 * value, value)
+            if value == 1:
+                await asyncio.Future()
+
+    callers = [asyncio.create_task(caller(value)) for value in range(3)]
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    callers[1].cancel("why") if how == "task" else scope.cancel()
+    first, second, third = await asyncio.gather(*callers, return_exceptions=True)
+    assert (first, third) == (None, None)
+    assert isinstance(second, asyncio.CancelledError) if how == "task" else scope.cancelled_caught
