@@ -1,6 +1,7 @@
 """The cost of an op through each interface and at each scale, memory, and the loop's stalls."""
 
 import asyncio
+import gc
 import itertools
 import time
 from functools import partial
@@ -139,12 +140,21 @@ async def memory_over_a_long_map(count=1_000_000):
 
 
 async def longest_stall(work):
-    task, longest, last = asyncio.ensure_future(work), 0.0, time.perf_counter()
+    """The work's result, and the loop's longest wait with and without garbage collections."""
+    task, waits, collections = asyncio.ensure_future(work), [], []
+    gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
     while not task.done():
+        collections.clear()
+        start = time.perf_counter()
         await asyncio.sleep(0.001)
-        now = time.perf_counter()
-        longest, last = max(longest, now - last - 0.001), now
-    return task.result(), longest
+        wait = time.perf_counter() - start - 0.001
+        pauses = sum(
+            end - begin for begin, end in zip(collections[::2], collections[1::2], strict=False)
+        )
+        waits.append((wait * 1e3, (wait - pauses) * 1e3))
+    gc.callbacks.pop()
+    whole, own = map(max, zip(*waits, strict=True))
+    return task.result(), f"{whole:.1f} ms ({own:.1f} without garbage collection)"
 
 
 async def stalls(path):
@@ -156,12 +166,11 @@ async def stalls(path):
         return last
 
     async with mldev.Device(engines=2) as device:
+        await device.poll()  # The first start imports anyio's backend, which is no part of a load.
         model, loading = await longest_stall(device.deploy(path))
         outputs, running = await longest_stall(run(device.queue_pairs[0], model))
     expected.check(0, outputs)
-    print(
-        f"{path.stem} held the loop {loading * 1e3:.1f} ms loading, {running * 1e3:.1f} ms running"
-    )
+    print(f"{path.stem} held the loop {loading} loading, and {running} running")
 
 
 def main():
