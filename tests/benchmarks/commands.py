@@ -1,5 +1,6 @@
 """Wall time, CPU time and peak memory of each command, on small and large inputs."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,19 @@ print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / mebibyte)
 """
 
 
+def time_imports(rounds=9):
+    programs = {code: [] for code in ("import numpy", "import mldev", "from mldev import Device")}
+    for _ in range(rounds):
+        for code, times in programs.items():
+            started = time.perf_counter()
+            subprocess.run([sys.executable, "-c", code], check=True)
+            times.append(time.perf_counter() - started)
+    for code, times in programs.items():
+        print(f"{code}: {statistics.median(times) * 1e3:.0f} ms")
+
+
 def main():
+    time_imports()
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name))
         print(f"{'wall s':>7} {'CPU s':>7} {'MiB':>5}  command")

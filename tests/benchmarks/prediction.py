@@ -10,7 +10,12 @@ from pathlib import Path
 
 from mldev import harness
 
-MODELS = ("wide/detection.tflite", "wide/face_landmark.tflite")
+MODELS = (
+    "detection",
+    "face_landmark",
+    "mobilenet_v2_1.0_224_quant",
+    "movenet_single_pose_lightning_ptq",
+)
 LOADS = (0.3, 0.7)
 MAX_BATCHES = 4
 SECONDS = 8
@@ -47,7 +52,7 @@ def main():
         print("skipped: MLDEV_MODEL_DIR is not set")
         return
     print("Error of the virtual clock: median (each round). Targets: 10% throughput, 25% latency")
-    for path in (Path(os.environ["MLDEV_MODEL_DIR"], name) for name in MODELS):
+    for path in (Path(os.environ["MLDEV_MODEL_DIR"], "wide", f"{name}.tflite") for name in MODELS):
         for load in LOADS:
             rounds = [one_round(path, load, seed) for seed in range(ROUNDS)]
             times = ", ".join(f"{seconds * 1e3:.1f}" for seconds, _ in rounds)
