@@ -53,7 +53,7 @@ class Stream:
         runtime.require("enqueue")
         require_configured(self._queue)
         items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
-        feeder = runtime.spawn(self._feed(items), f"mldev map on {self._queue.name}")
+        feeder = runtime.spawn(self._feed_and_close(items), f"mldev map on {self._queue.name}")
         feeder.add_done_callback(lambda _: self._caller_wait.wake())
 
         def on_stop() -> None:
@@ -93,6 +93,13 @@ class Stream:
         self._ended.extend(ops)
         self._caller_wait.wake()
         self._note_room()
+
+    async def _feed_and_close(self, items: Iterator[Op] | AsyncIterator[Op]) -> None:
+        try:
+            await self._feed(items)
+        finally:
+            if isinstance(items, AsyncGenerator):  # Its cancel scopes must be left in this task.
+                await items.aclose()
 
     async def _feed(self, items: Iterator[Op] | AsyncIterator[Op]) -> None:
         runtime, clock = self._runtime, self._runtime.clock

@@ -39,7 +39,12 @@ class EngineThread:
         called on the loop when the thread has done with the call, even an abandoned one.
         """
         if self._thread.ident is None:
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError:  # The system has no thread to give.
+                if on_return is not None:
+                    on_return()
+                raise
         future = self._loop.create_future()
         self._in_call = True
         self._jobs.put((function, not_before, future, on_return))

@@ -184,27 +184,29 @@ class Crew:
     ) -> Outcome:
         """An async function gets a task of its own, to be cancelled once and then not waited for.
 
-        That happens when the run is abandoned, or all its ops have timed out.
+        That happens when the run is abandoned, or all its ops have timed out or been withdrawn.
         """
-        clock, timeout = self._clock, self._runtime.scheduler.op_timeout
-        give_up = None if timeout is None else max(op._enqueued for op in run.ops) + timeout
-        ended = Waiters()
-        task = clock.loop.create_task(call, name=f"mldev call of {run.model.name!r}")
+        watchers, is_over, is_cancelled = self._runtime.watchers, False, False
+
+        def end(_: object) -> None:
+            nonlocal is_over
+            _function_tasks.discard(task)
+            if release is not None:
+                release()
+            is_over = True  # Only now, or the worker could go idle while its model is claimed.
+            watchers.wake()
+
+        task = self._clock.loop.create_task(call, name=f"mldev call of {run.model.name!r}")
         _function_tasks.add(task)
-        task.add_done_callback(_function_tasks.discard)
-        task.add_done_callback(lambda _: ended.wake())
-        if release is not None:
-            task.add_done_callback(lambda _: release())
+        task.add_done_callback(end)
         try:
-            while True:
-                await ended.wait(clock, until=give_up)
-                if task.done():
-                    break
-                if give_up is not None and clock.now() >= give_up:
-                    give_up = None
-                    task.cancel()
+            while not is_over:
+                if not (is_cancelled or any(op._span is run for op in run.ops)):
+                    is_cancelled = task.cancel()
+                await watchers.wait(self._clock)
         finally:
-            task.cancel()
+            if not is_cancelled:
+                task.cancel()
         if not task.cancelled():
             return task.result()
         error = OpError(ErrorCode.KERNEL_FAILED, f"the call of {run.model.name!r} was cancelled")

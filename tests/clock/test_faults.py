@@ -180,3 +180,19 @@ async def test_the_timeline_keeps_its_newest_events():
     async with Device(timeline=10) as device:
         await run_all(device.queue_pairs[0], ops_of(await device.deploy(doubler()), range(20)))
     assert (len(device.timeline.events), device.timeline.dropped) == (10, 32)
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_function_that_returns_as_its_op_times_out_strands_no_later_op(turns):
+    async def on_the_dot(rows):
+        await asyncio.sleep(1 if 0 in rows else 0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return rows
+
+    async with Device(op_timeout=1) as device:
+        qp, model = device.queue_pairs[0], await device.deploy(graph_of(on_the_dot))
+        await qp.enqueue_burst(ops_of(model, [0]))
+        await asyncio.sleep(0.5)
+        await qp.enqueue_burst(ops_of(model, [1]))
+        assert codes(await qp.dequeue_burst(2, min_ops=2)) == ["TIMEOUT", None]

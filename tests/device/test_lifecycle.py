@@ -365,3 +365,19 @@ def test_a_stuck_function_takes_one_engine_and_one_thread_however_often_it_is_re
 
     asyncio.run(main())
     assert calls == [0, 9]
+
+
+def test_a_reset_recovers_from_a_thread_that_could_not_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    async def main():
+        async with Device() as device:
+            model = await device.deploy(doubler())
+            with monkeypatch.context() as patch, pytest.raises(OpError, match="DEVICE_FAULT"):  # noqa: PT012
+                patch.setattr(threading.Thread, "start", refuse)
+                await model.infer(sample(0))
+            await device.reset()
+            return await model.infer(sample(1))
+
+    assert asyncio.run(main())[0][0, 0] == 2

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 
+import anyio
 import pytest
 
 from mldev import Op, StateError, ValidationError
@@ -149,3 +150,13 @@ async def test_a_closed_map_has_let_go_of_its_source(device, qp, model, swallows
         await anext(results)
     await settle()
     assert device.stats().enqueued_count == 1
+
+
+async def test_a_source_may_hold_a_cancel_scope(qp, model):
+    async def source():
+        with anyio.CancelScope():
+            while True:
+                yield Op(model, sample(1))
+
+    async with contextlib.aclosing(source()) as ops, contextlib.aclosing(qp.map(ops)) as results:
+        assert (await anext(results)).outputs[0][0, 0] == 2

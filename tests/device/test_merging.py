@@ -175,7 +175,8 @@ async def test_op_timeout_fires_queued_or_running_and_drops_a_late_result():
         assert (target[0, 0], codes(ops), gate.runs) == (-1, ["TIMEOUT"] * 2, [[1], [3]])
 
 
-async def test_an_async_call_whose_ops_have_timed_out_is_cancelled_once():
+@pytest.mark.parametrize("op_timeout", [0.3, None])
+async def test_an_async_call_that_nobody_waits_for_is_cancelled_once(op_timeout):
     cleaned_up = []
 
     async def loses_a_reply(rows):
@@ -185,10 +186,10 @@ async def test_an_async_call_whose_ops_have_timed_out_is_cancelled_once():
             await asyncio.sleep(0.001)
             cleaned_up.append(rows[0, 0])
 
-    async with Device(op_timeout=0.3) as device:
+    async with Device(op_timeout=op_timeout) as device:
         model = await device.deploy(graph_of(loses_a_reply))
-        with pytest.raises(OpError, match="TIMEOUT"):
-            await model.infer(sample(0))
+        with pytest.raises(OpError if op_timeout else TimeoutError):
+            await asyncio.wait_for(model.infer(sample(0)), None if op_timeout else 0.1)
         await model.infer(sample(1))
     assert cleaned_up == [0, 1]
 
