@@ -19,6 +19,7 @@ from mldev.timing import Table
 
 # The sizes take turns, so that a slow spell of the machine falls on all of them alike.
 _ROUNDS = 5
+_FIRST_PAUSE = 0.005
 _MAX_RUNS_A_ROUND = 10_000
 
 
@@ -60,7 +61,12 @@ def profile(
                 arrays = [sample[: len(sample) * count // counts[-1]] for sample in samples]
                 if turn < len(counts):  # First runs start threads and allocate.
                     await time_runs(arrays, 0.0)
-                times[count] += await time_runs(arrays, seconds / _ROUNDS)
+                # Under load, a run is short of full only if the queue has run dry, and then the
+                # engine has often been idle: it has to be woken, and its caches are cold.
+                if count < counts[-1] and turn // len(counts) % 2 == 0:
+                    times[count] += await _time_from_idle(model, arrays, seconds / _ROUNDS)
+                else:
+                    times[count] += await time_runs(arrays, seconds / _ROUNDS)
                 if progress is not None:
                     progress(1 / (len(counts) * _ROUNDS))
         return times
@@ -116,4 +122,17 @@ async def _time_runs(
         if op.error is not None:
             raise op.error
         times.append((op.completed_at or 0.0) - (op.started_at or 0.0))
+    return times
+
+
+async def _time_from_idle(model: Model, arrays: list[Array], seconds: float) -> list[float]:
+    """Time lone calls from end to end, each after a pause as long as the one before took."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    times: list[float] = []
+    while len(times) < 2 or loop.time() < deadline:
+        await asyncio.sleep(times[-1] if times else _FIRST_PAUSE)
+        began = loop.time()
+        await model.infer(*arrays)
+        times.append(loop.time() - began)
     return times
