@@ -63,6 +63,22 @@ class LoadSettings:
             raise ValidationError(f"min_batches, {lowest}, is above max_batches, {highest}")
         return lowest, highest
 
+    def slot(self, graph: Graph, seed: int) -> ModelSlot:
+        """What the scheduler needs of `graph`, with the defaults filled in."""
+        name, step = self.name or graph.name, graph.batch_step
+        lowest, highest = self.batch_range(step)
+        batches: Mapping[str, Any] = {"name": name, "min_batches": lowest, "max_batches": highest}
+        slot = ModelSlot(
+            **batches,
+            merge=graph.independent_rows if self.merge is None else self.merge,
+            max_wait=nanoseconds("max_wait", self.max_wait),
+        )
+        if self.timing is not None:
+            slot.timing = timing_models.bind(
+                self.timing, **batches, batch_step=step, costs=graph.costs, seed=seed
+            )
+        return slot
+
 
 class Catalog:
     def __init__(self, runtime: Runtime, info: DeviceInfo, device_id: int, seed: int) -> None:
@@ -103,21 +119,13 @@ class Catalog:
         queue_size: int,
         counters: Counters,
     ) -> Model:
-        name, step = settings.name or graph.name, graph.batch_step
-        lowest, highest = settings.batch_range(step)
-        batches: Mapping[str, Any] = {"name": name, "min_batches": lowest, "max_batches": highest}
-        slot = ModelSlot(
-            **batches,
-            merge=graph.independent_rows if settings.merge is None else settings.merge,
-            max_wait=nanoseconds("max_wait", settings.max_wait),
-            state=ModelState.LOADED,
-        )
-        if settings.timing is not None:
-            slot.timing = timing_models.bind(
-                settings.timing, **batches, batch_step=step, costs=graph.costs, seed=self._seed
-            )
+        slot = settings.slot(graph, self._seed)
+        slot.state = ModelState.LOADED
+        name, lowest, step = slot.name, slot.min_batches, graph.batch_step
         info = ModelInfo(
-            **batches,
+            name=name,
+            min_batches=lowest,
+            max_batches=slot.max_batches,
             version=settings.version or graph.version,
             model_id=model_id,
             device_id=self._device_id,

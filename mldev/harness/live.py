@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
+import attrs
 import numpy as np
 
 from mldev.core.op import Op
@@ -106,15 +107,8 @@ class LiveDriver:
     async def _deploy(self) -> None:
         models, cases = {}, {}
         for name, model in self._loaded.models.items():
-            models[name] = await self._device.deploy(
-                model.graph,
-                name=name,
-                min_batches=model.min_batches,
-                max_batches=model.max_batches,
-                merge=model.merge,
-                max_wait=model.spec.max_wait,
-                timing=model.timing,
-            )
+            options = attrs.asdict(model.settings, recurse=False)
+            models[name] = await self._device.deploy(model.graph, **options)
         for stream, batches in zip(
             self._traffic.scenario.streams, self._loaded.batches, strict=True
         ):

@@ -1,12 +1,10 @@
 """A scenario's models, loaded and checked against its streams before anything runs."""
 
 import functools
-from typing import Any
 
 import attrs
 import numpy as np
 
-from mldev import timing
 from mldev.core.work import ModelSlot
 from mldev.device.catalog import LoadSettings
 from mldev.graph import Graph
@@ -21,28 +19,10 @@ from mldev.tensor import TensorInfo
 class LoadedModel:
     spec: ModelSpec
     graph: Graph
-    min_batches: int
-    max_batches: int
-    merge: bool
-    timing: timing.Timing | None
+    settings: LoadSettings
 
     def slot(self, seed: int) -> ModelSlot:
-        """What the scheduler needs of it."""
-        sizes: dict[str, Any] = {"min_batches": self.min_batches, "max_batches": self.max_batches}
-        name, graph = self.spec.name, self.graph
-        slot = ModelSlot(
-            name=name, merge=self.merge, max_wait=fields.to_ns(self.spec.max_wait), **sizes
-        )
-        if self.timing is not None:
-            slot.timing = timing.bind(
-                self.timing,
-                name=name,
-                batch_step=graph.batch_step,
-                costs=graph.costs,
-                seed=seed,
-                **sizes,
-            )
-        return slot
+        return self.settings.slot(self.graph, seed)
 
 
 @attrs.frozen
@@ -79,17 +59,21 @@ def load_models(scenario: Scenario, graphs: GraphCache) -> Loaded:
     models = {}
     for index, spec in enumerate(scenario.models):
         with placed(f"models[{index}]"):
-            graph = graphs.load(spec)
-            settings = LoadSettings(min_batches=spec.min_batches, max_batches=spec.max_batches)
-            low, high = settings.batch_range(graph.batch_step)
-            merge = graph.independent_rows if spec.merge is None else spec.merge
-            own_timing = scenario.device.timing if spec.timing is None else spec.timing
-            models[spec.name] = LoadedModel(spec, graph, low, high, merge, own_timing)
-            models[spec.name].slot(scenario.seed)  # Refuses a timing that does not fit.
+            settings = LoadSettings(
+                name=spec.name,
+                min_batches=spec.min_batches,
+                max_batches=spec.max_batches,
+                merge=spec.merge,
+                max_wait=spec.max_wait,
+                timing=scenario.device.timing if spec.timing is None else spec.timing,
+            )
+            models[spec.name] = LoadedModel(spec, graphs.load(spec), settings)
+            models[spec.name].slot(scenario.seed)  # Refuses a range or timing that does not fit.
     batches = []
     for index, stream in enumerate(scenario.streams):
         model = models[stream.model]
-        allowed = range(model.min_batches, model.max_batches + 1, model.graph.batch_step)
+        lowest, highest = model.settings.batch_range(step := model.graph.batch_step)
+        allowed = range(lowest, highest + 1, step)
         batches.append(stream.batches or allowed.start)
         if batches[-1] not in allowed:
             steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""

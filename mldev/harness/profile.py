@@ -8,6 +8,7 @@ from typing import Any
 
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.op import Op
+from mldev.device.catalog import LoadSettings
 from mldev.device.device import Device
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
@@ -39,8 +40,8 @@ def profile(
 
     The counts are `batches`, or else each one up to `max_batches` (past the first 32, eight for
     each doubling). A time is all that a run holds its engine for, with the hop to its thread,
-    while `engines` are busy. `inputs` are samples joined on axis 0, one array per input, and are
-    repeated as needed; the default is random data.
+    while `engines` are busy; below the largest count, some are lone calls from idle. `inputs` are
+    samples joined on axis 0, one array per input, repeated as needed; the default is random data.
     `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
     run that fails.
     """
@@ -85,7 +86,7 @@ def profile(
 
 def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | None) -> list[int]:
     if batches is None:
-        highest = max(step, 32 // step * step) if max_batches is None else max_batches
+        highest = LoadSettings().batch_range(step)[1] if max_batches is None else max_batches
         highest = whole_number("max_batches", highest, step)
         batches = [highest, *(step * groups for groups in _group_counts(highest // step))]
     elif max_batches is not None:
