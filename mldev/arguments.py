@@ -3,12 +3,14 @@
 import math
 import numbers
 import operator
+import reprlib
 from typing import Any
 
 from mldev.errors import ValidationError
 
 NS_PER_SECOND = 1_000_000_000
 MAX_SECONDS = 1e9
+_SECONDS = f"seconds from 0 to {MAX_SECONDS:g}"
 
 
 def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math.inf) -> int:
@@ -20,9 +22,16 @@ def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math
     return operator.index(value)
 
 
-def nanoseconds(name: str, seconds: Any) -> int:
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise ValidationError(f"{name}: expected seconds as a number, got {seconds!r}")
-    if seconds < 0 or not seconds <= MAX_SECONDS:
-        raise ValidationError(f"{name}: expected 0 to {MAX_SECONDS:g} seconds, got {seconds}")
-    return round(float(seconds) * NS_PER_SECOND)
+def as_number(value: object, field: str, expected: str, low: float, high: float) -> float:
+    # The comparison is also false for NaN.
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
+        raise ValidationError(f"{field}: expected {expected}, got {reprlib.repr(value)}")
+    return float(value)
+
+
+def as_seconds(value: object, field: str) -> float:
+    return as_number(value, field, _SECONDS, 0, MAX_SECONDS)
+
+
+def nanoseconds(name: str, seconds: object) -> int:
+    return round(as_seconds(seconds, name) * NS_PER_SECOND)

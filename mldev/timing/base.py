@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import numbers
 import random
 import reprlib
 from collections.abc import Callable, Sequence
@@ -10,22 +9,11 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mldev.arguments import MAX_SECONDS
+from mldev.arguments import MAX_SECONDS, as_number, as_seconds
 from mldev.descriptors.base import Cost
 from mldev.errors import ValidationError
 
 MAX_JITTER = 10.0
-
-
-def as_number(value: object, field: str, expected: str, low: float, high: float) -> float:
-    # The comparison is also false for NaN.
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
-        raise ValidationError(f"{field}: expected {expected}, got {reprlib.repr(value)}")
-    return float(value)
-
-
-def as_seconds(value: object, field: str) -> float:
-    return as_number(value, field, f"seconds from 0 to {MAX_SECONDS:g}", 0, MAX_SECONDS)
 
 
 def as_jitter(value: object) -> float:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import attrs
 
+from mldev.arguments import as_number
 from mldev.errors import ValidationError
-from mldev.timing.base import BuiltinTimingModel, ModelTraits, as_number, is_seconds
+from mldev.timing.base import BuiltinTimingModel, ModelTraits, is_seconds
 
 
 @attrs.frozen(slots=False)

@@ -15,9 +15,10 @@ from typing import Any, Self
 
 import attrs
 
+from mldev.arguments import as_seconds
 from mldev.errors import ValidationError
 from mldev.files import atomic_write
-from mldev.timing.base import BuiltinTimingModel, ModelTraits, as_seconds
+from mldev.timing.base import BuiltinTimingModel, ModelTraits
 from mldev.timing.csv_rows import read_text, split_rows
 from mldev.timing.table_csv import read_samples
 

@@ -5,8 +5,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
+from mldev.arguments import as_seconds
 from mldev.errors import ValidationError
-from mldev.timing.base import as_seconds
 from mldev.timing.csv_rows import UNIT_WORDS
 
 _UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
