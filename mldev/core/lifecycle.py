@@ -45,7 +45,7 @@ DEVICE_CALLS: dict[str, dict[DeviceState, DeviceState]] = {
     "wait for ops": {_D.STARTED: _D.STARTED, _D.STOPPING: _D.STOPPING},
     "load": _OPEN,
     "inject": _OPEN,
-    "selftest": _OPEN,
+    "selftest": {_D.STOPPED: _D.STOPPED, _D.STARTED: _D.STARTED},
 }
 
 # As in DPDK, starting a started model and stopping a stopped one are not errors.

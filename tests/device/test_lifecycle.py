@@ -44,6 +44,7 @@ DEVICE_OUTCOMES = {
     "wait for ops": [BUSY, OK, OK, BUSY, GONE],
     "load": [OK, OK, OK, OK, GONE],
     "inject": [OK, OK, OK, OK, GONE],
+    "selftest": [OK, OK, BUSY, BUSY, GONE],
 }
 
 
