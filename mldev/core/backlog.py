@@ -131,7 +131,7 @@ class Backlog:
         del lane[0 if first else bisect_left(lane, op._sequence, key=_sequence_of)]
         form.waiting_batches -= op._verdict.nb_batches
         if not lane:
-            self._settle(queue, form)
+            self._close(queue, form)
         if first:
             self._renew_hold(form)
 

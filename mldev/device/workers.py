@@ -94,8 +94,7 @@ class Crew:
             run = (
                 scheduler.start_run(engine, now(), free_since) if scheduler.backlog.forms else None
             )
-            if runtime.watchers.parked:
-                runtime.watchers.wake()
+            runtime.note_progress()
             if run is None:
                 if scheduler.unfinished:
                     runtime.arm_timer()

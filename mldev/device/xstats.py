@@ -22,9 +22,9 @@ def model_xstats(model: Model) -> dict[str, int]:
 
 
 def reset_xstats(catalog: Catalog, models: Sequence[Model], names: Iterable[str] | None) -> None:
-    owners = {name: model for model in models for name in model_xstats(model)}
+    known = {name for model in models for name in model_xstats(model)}
     wanted = None if names is None else {names} if isinstance(names, str) else set(names)
-    if unknown := (wanted or set()) - owners.keys() - device_xstats(catalog).keys():
+    if unknown := (wanted or set()) - known - device_xstats(catalog).keys():
         raise ValidationError(f"no extended statistic is named {sorted(unknown)}")
     for model in models:
         for stat in model._slot.stats.read():

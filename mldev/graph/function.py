@@ -29,8 +29,7 @@ def function_run(
 ) -> Run:
     """Outputs are copied, because the function may keep or reuse what it returned.
 
-    The device already keeps one model's calls apart. The locks do it for a graph that is loaded
-    twice, and for a call that a stop or a reset has abandoned.
+    The device keeps one model's calls apart. The locks do it for a graph that is loaded twice.
     """
     collect = _collector(outputs)
     thread_lock = threading.Lock()

@@ -1,5 +1,6 @@
 """A validated model that is ready to run: what a device loads."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -149,7 +150,7 @@ class Graph:
         rows = {info.shape[0] for info in self.input_infos + self.output_infos}
         return rows.pop() if len(rows) == 1 else 1
 
-    @property
+    @functools.cached_property
     def uses_blas(self) -> bool:
         costs = (workload.descriptor.cost(workload.info) for workload in self.workloads)
         return any(cost is not None and cost.macs for cost in costs)
