@@ -9,6 +9,8 @@ from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.rules import BuiltinQueueDescriptor
 from mldev.errors import ValidationError
 from mldev.kernels.concat import joined_shape, rescale_codes
+from mldev.kernels.layout import Function
+from mldev.kernels.tables import tabulate
 from mldev.tensor import Array, TensorInfo
 
 
@@ -50,7 +52,7 @@ class ConcatQueueDescriptor(BuiltinQueueDescriptor):
             samples = max(map(len, arrays))
             parts = []
             for array, table in zip(arrays, tables, strict=True):
-                part = array if table is None else table.take(array.view(np.uint8))
+                part = array if table is None else table(array)
                 if len(part) != samples:
                     part = np.broadcast_to(part, (samples, *part.shape[1:]))
                 parts.append(part)
@@ -59,10 +61,9 @@ class ConcatQueueDescriptor(BuiltinQueueDescriptor):
         return concatenate
 
 
-def _rescaling_table(tensor: TensorInfo, output: TensorInfo) -> Array | None:
-    """The output code for each input byte, or None if the codes stay as they are."""
+def _rescaling_table(tensor: TensorInfo, output: TensorInfo) -> Function | None:
+    """Looks up the output's codes, or None if the codes stay as they are."""
     spaces = (tensor.scale, tensor.zero_point), (output.scale, output.zero_point)
     if not (tensor.is_quantized and output.is_quantized) or spaces[0] == spaces[1]:
         return None
-    codes = np.arange(256, dtype=np.uint8).view(tensor.dtype)
-    return rescale_codes(codes, *spaces[0], *spaces[1])
+    return tabulate(lambda codes: rescale_codes(codes, *spaces[0], *spaces[1]), tensor.dtype)
