@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mldev import descriptors, faults, harness, kernels, timing
+    from mldev.clock.virtual import DeadlockError, SpinError, new_virtual_loop, simulate
     from mldev.conversions import IOType
     from mldev.core.injector import Injection
     from mldev.core.lifecycle import DeviceState, ModelState
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from mldev.device.info import DeviceInfo, IOInfo, IOLayout, Limits, ModelInfo
     from mldev.device.model import Model
     from mldev.device.queue_pair import QueuePair
-    from mldev.device.virtual import DeadlockError, SpinError, new_virtual_loop, simulate
     from mldev.errors import (
         ErrorCode,
         MLDevError,
@@ -46,7 +46,7 @@ _HOMES = {
     "device.info": "DeviceInfo IOInfo IOLayout Limits ModelInfo",
     "device.model": "Model",
     "device.queue_pair": "QueuePair",
-    "device.virtual": "DeadlockError SpinError new_virtual_loop simulate",
+    "clock.virtual": "DeadlockError SpinError new_virtual_loop simulate",
     "errors": "ErrorCode MLDevError ModelError OpError QueueFull StateError ValidationError",
     "graph": "Graph GraphBuilder GraphTensor TraceRecord",
     "tensor": "TensorInfo",

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import attrs
 
-from mldev.arrayfiles import growing_arrays
 from mldev.conversions import dequantize, scales_of
 from mldev.device import Device, Op
+from mldev.files.arrays import growing_arrays
 from mldev.graph import Graph
 from mldev.samples import Samples
 from mldev.tensor import TensorInfo

@@ -165,7 +165,7 @@ def pytest_fixture_setup(
 def pytest_runtest_call(item: pytest.Item) -> None:
     """A marked test must never pass on the real clock."""
     if isinstance(item, pytest.Function) and _needs_virtual_clock(item):
-        from mldev.device.virtual import VirtualLoop
+        from mldev.clock.virtual import VirtualLoop
 
         runner: Any = item.funcargs[_runner_name(item, _VIRTUAL)]
         if not isinstance(runner.get_loop(), VirtualLoop):

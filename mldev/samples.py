@@ -7,9 +7,9 @@ from pathlib import Path
 
 import attrs
 
-from mldev.arrayfiles import StoredArray, open_arrays
 from mldev.conversions import quantize, scales_of
 from mldev.errors import ValidationError
+from mldev.files.arrays import StoredArray, open_arrays
 from mldev.graph import Graph
 from mldev.tensor import Array, TensorInfo
 

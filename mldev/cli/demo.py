@@ -8,11 +8,11 @@ import attrs
 import numpy as np
 import typer
 
-from mldev.arrayfiles import save_npz
 from mldev.cli.output import JsonFlag, format_seconds, print_json, print_line
 from mldev.demo import TONES, tone_samples, tones_model
 from mldev.demo.tour import BURST_SIZE, QUEUE_PAIRS, tour
-from mldev.files import atomic_write
+from mldev.files.arrays import save_npz
+from mldev.files.outputs import atomic_write
 
 
 def demo(

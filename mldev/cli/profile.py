@@ -24,7 +24,7 @@ from mldev.cli.output import (
     progress_bar,
 )
 from mldev.errors import ValidationError
-from mldev.harness.profile import profile as measure
+from mldev.harness.runners.profile import profile as measure
 from mldev.samples import open_samples
 from mldev.timing import Table
 

@@ -8,7 +8,7 @@ import typer
 
 from mldev import harness
 from mldev.errors import ValidationError
-from mldev.harness.reader import BUILT_IN
+from mldev.harness.scenario.reader import BUILT_IN
 
 ScenarioArgument: TypeAlias = Annotated[
     Path | None, typer.Argument(help="A TOML scenario. With none, a built-in one runs.")

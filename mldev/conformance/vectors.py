@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mldev.arrayfiles import file_size
 from mldev.conformance.options import FileList, Options
 from mldev.device import IOInfo, Model, Op
 from mldev.errors import ValidationError
-from mldev.files import atomic_write
+from mldev.files.arrays import file_size
+from mldev.files.outputs import atomic_write
 from mldev.tensor import Array
 
 _MOST_FAILURES_WRITTEN = 256

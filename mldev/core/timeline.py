@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.work import Run
-from mldev.files import atomic_write
+from mldev.files.outputs import atomic_write
 
 DEFAULT_MAX_EVENTS = 200_000
 FORMAT_VERSION = 1

@@ -14,7 +14,8 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from mldev.arrayfiles import (
+from mldev.errors import ValidationError
+from mldev.files.arrays import (
     MAX_ARRAYS,
     check_size,
     file_size,
@@ -22,7 +23,6 @@ from mldev.arrayfiles import (
     is_visible,
     open_arrays,
 )
-from mldev.errors import ValidationError
 from mldev.tensor import Array
 
 Dump: TypeAlias = str | os.PathLike[str] | Mapping[str, Array]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mldev.arrayfiles import check_size, save_npz
 from mldev.descriptors.debug import debug_line
 from mldev.errors import ValidationError
-from mldev.files import atomic_write
+from mldev.files.arrays import check_size, save_npz
+from mldev.files.outputs import atomic_write
 from mldev.graph import Graph, TraceRecord
 from mldev.loaders import ModelSource, load_graph
 from mldev.samples import open_samples

@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
-from mldev.device.stalls import DeadlockError, SpinError, describe_tasks
+from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks
 
 if TYPE_CHECKING:
     from mldev.device.runtime import Runtime

@@ -8,12 +8,12 @@ from typing import Any
 
 import anyio
 
+from mldev.clock.nanoseconds import Clock
 from mldev.core.lifecycle import DEVICE_CALLS, DeviceState, next_state, refusal
 from mldev.core.op import Op
 from mldev.core.queues import Outlet, Queue
 from mldev.core.scheduler import Scheduler
 from mldev.core.work import NEVER, ModelSlot
-from mldev.device.clock import Clock
 from mldev.device.polling import Poller
 from mldev.device.waiters import Waiters
 from mldev.device.workers import Crew

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from mldev.device.clock import Clock
+from mldev.clock.nanoseconds import Clock
 
 T = TypeVar("T")
 _Outcome = tuple[Any, BaseException | None]

@@ -17,7 +17,7 @@ import attrs
 
 from mldev.arguments import as_seconds
 from mldev.errors import ValidationError
-from mldev.files import atomic_write
+from mldev.files.outputs import atomic_write
 from mldev.timing.base import BuiltinTimingModel, ModelTraits
 from mldev.timing.csv_rows import read_text, split_rows
 from mldev.timing.table_csv import read_samples

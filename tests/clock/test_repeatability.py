@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mldev
-from mldev.device.virtual import VirtualLoop
+from mldev.clock.virtual import VirtualLoop
 from mldev.faults import Corrupt, Crash, Delay, Fail, Hang
 from mldev.timing import Linear
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mldev.device.virtual import DeadlockError, SpinError, VirtualLoop, new_virtual_loop, simulate
+from mldev.clock.virtual import DeadlockError, SpinError, VirtualLoop, new_virtual_loop, simulate
 from mldev.errors import StateError, ValidationError
 
 
@@ -230,7 +230,7 @@ async def test_simulate_refuses_misuse():
 def test_one_ctrl_c_ends_a_simulation(body):
     program = f"""
 import asyncio, signal, time
-from mldev.device.virtual import simulate
+from mldev.clock.virtual import simulate
 signal.signal(signal.SIGINT, signal.default_int_handler)
 async def main():
     try:

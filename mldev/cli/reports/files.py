@@ -14,7 +14,7 @@ import typer
 from mldev.cli.output import print_json, printable
 from mldev.cli.reports.text import describe_plan, describe_report
 from mldev.errors import MLDevError, ValidationError
-from mldev.files import atomic_write
+from mldev.files.outputs import atomic_write
 from mldev.harness import Plan, Report
 
 JsonOption: TypeAlias = Annotated[

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from mldev.cli.reports.text import curve_title
 from mldev.harness import Plan, Report
-from mldev.harness.report import StreamFigures
+from mldev.harness.report.figures import StreamFigures
 
 # Okabe and Ito's palette, which stays distinct with colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")

@@ -8,7 +8,7 @@ import attrs
 
 from mldev.cli.output import format_seconds, print_line, print_table
 from mldev.harness import Plan, Point, Report
-from mldev.harness.report import Check, Figures, Summary
+from mldev.harness.report.figures import Check, Figures, Summary
 
 _METRICS = list(attrs.fields_dict(Summary))
 

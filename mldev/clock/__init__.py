@@ -1,0 +1,1 @@
+"""The real and the virtual clock."""

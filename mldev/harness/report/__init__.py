@@ -1,0 +1,1 @@
+"""What a run found: its figures and its verdicts."""

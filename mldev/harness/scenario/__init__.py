@@ -1,0 +1,1 @@
+"""What to run: a load test as data, and the files that it is read from."""

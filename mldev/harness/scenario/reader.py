@@ -1,0 +1,228 @@
+"""Reading a scenario file. The classes check the values, and this adds each one's place."""
+
+import contextlib
+import inspect
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mldev import faults
+from mldev.errors import ModelError, ValidationError
+from mldev.harness.scenario import fields
+from mldev.harness.scenario.arrival_files import ArrivalFile
+from mldev.harness.scenario.arrivals import ClosedLoop, Constant, OnOff, Poisson, Replay
+from mldev.harness.scenario.specs import (
+    VERSION,
+    DeviceSpec,
+    ModelSpec,
+    Scenario,
+    Slo,
+    Stream,
+)
+from mldev.tensor import Array
+from mldev.timing import Linear, Roofline, Table
+from mldev.timing.csv_rows import read_text
+
+BUILT_IN = Path(__file__).with_name("built_in.toml")
+
+# A reader takes a value and its place in the file.
+_Reader: TypeAlias = Callable[[Any, str], Any]
+
+_ARRIVALS = {
+    "constant": Constant,
+    "poisson": Poisson,
+    "onoff": OnOff,
+    "closed": ClosedLoop,
+    "replay": Replay,
+}
+_TIMINGS = {"linear": Linear, "table": Table, "roofline": Roofline}
+_FAULTS = {
+    kind.__name__.lower(): kind
+    for kind in (faults.Fail, faults.Hang, faults.Delay, faults.Corrupt, faults.Crash)
+}
+
+
+def read_scenario(
+    path: str | os.PathLike[str], outputs: Collection[Path] = (), **overrides: Any
+) -> Scenario:
+    """Read a TOML scenario, with the tables and arrival files that it names.
+
+    `overrides` replace its top-level keys. `outputs` are files that the caller will write, which
+    it must not name. Raises `ValidationError` with the place of a mistake.
+    """
+    text = read_text(path, fields.MAX_FILE_BYTES)
+    # The memory that tomllib takes grows with the square of a key's parts.
+    if re.search(r"(?:\.[^.,=\n]++){200}", text):
+        raise ValidationError(f"{path}: a dotted key is above the limit of 200 parts")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValidationError(f"{path}: not valid TOML: {error}") from None
+    try:
+        # First, because a later version's keys would otherwise look like spelling mistakes.
+        if table.get("version", VERSION) != VERSION:
+            raise fields.expected("version", f"{VERSION}, which this mldev reads", table["version"])
+        file = _File(Path(path).parent, outputs)
+        return file.scenario({"name": Path(path).stem} | table | overrides)
+    except ValidationError as error:
+        raise ValidationError(f"{path}: {error}") from None
+
+
+def as_scenario(scenario: Scenario | str | os.PathLike[str]) -> Scenario:
+    if isinstance(scenario, Scenario):
+        return scenario
+    if not isinstance(scenario, str | os.PathLike):
+        raise fields.expected("scenario", "a Scenario, or the path of a TOML file", scenario)
+    return read_scenario(scenario)
+
+
+def join(place: str, key: str) -> str:
+    return f"{place}.{key}" if place else key
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Put `place` in front of what the block raises. Messages start with a field, if any."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{place}.source: {error}") from error
+    except ValidationError as error:
+        field = str(error).partition(": ")[0].partition("[")[0]
+        is_field = field.isidentifier() or not place
+        raise ValidationError(
+            join(place, str(error)) if is_field else f"{place}: {error}"
+        ) from None
+    except OSError as error:
+        raise ValidationError(f"{place}: {error.filename}: {error.strerror}") from None
+
+
+def _as_table(value: Any, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise fields.expected(place, "a table such as { key = value }", value)
+    return value
+
+
+def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
+    """Call `make` with a table's keys as keywords, after passing some through their readers."""
+    table, parameters = _as_table(value, place), inspect.signature(make).parameters
+    for key in table:
+        if key not in parameters:
+            hint = fields.nearest(key, parameters)
+            raise ValidationError(f"{join(place, key[:100])}: unknown key; {hint}")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in table:
+            raise ValidationError(f"{join(place, key)}: this key is missing")
+    nested = {
+        key: read(table[key], join(place, key)) for key, read in readers.items() if key in table
+    }
+    with placed(place):
+        return make(**table | nested)
+
+
+def _split_kind(kinds: Mapping[str, Any], value: Any, place: str) -> tuple[Any, dict[str, Any]]:
+    table = dict(_as_table(value, place))
+    if "kind" not in table:
+        raise ValidationError(f"{place}.kind: this key is missing; {fields.nearest('', kinds)}")
+    kind = str(table.pop("kind"))
+    if kind.lower() not in kinds:
+        hint = fields.nearest(kind, kinds)
+        raise ValidationError(f"{place}.kind: unknown kind {kind[:100]!r}; {hint}")
+    return kinds[kind.lower()], table
+
+
+def _each(read: _Reader) -> _Reader:
+    def read_all(values: Any, place: str) -> list[Any]:
+        if not isinstance(values, list):
+            raise fields.expected(place, f"a list; head each one with [[{place}]]", values)
+        return [read(value, f"{place}[{index}]") for index, value in enumerate(values)]
+
+    return read_all
+
+
+def _by_batches(value: Any, place: str) -> dict[Any, Any]:
+    """TOML's keys are text. Those that are not numbers are left for `Table` to refuse."""
+    rows = _as_table(value, place).items()
+    return {int(key) if key.isdecimal() and len(key) < 20 else key: row for key, row in rows}
+
+
+def _fault(value: Any, place: str) -> Any:
+    return _build(*_split_kind(_FAULTS, value, place), place)
+
+
+class _File:
+    """The readers that need to know the folder, against which paths are resolved."""
+
+    def __init__(self, folder: Path, outputs: Collection[Path]) -> None:
+        self._outputs = {output.resolve() for output in outputs}
+        self._folder = folder.absolute()
+        self._arrivals_read = 0
+
+    def scenario(self, table: dict[str, Any]) -> Scenario:
+        scenario: Scenario = _build(
+            Scenario,
+            table,
+            "",
+            device=lambda value, place: _build(DeviceSpec, value, place, timing=self._timing),
+            models=_each(self._model),
+            streams=_each(self._stream),
+            faults=_each(_fault),
+        )
+        return scenario
+
+    def _model(self, value: Any, place: str) -> Any:
+        readers = {"source": self._path, "timing": self._timing, "inputs": self._inputs}
+        return _build(ModelSpec, value, place, **readers)
+
+    def _stream(self, value: Any, place: str) -> Any:
+        return _build(
+            Stream,
+            value,
+            place,
+            arrivals=self._arrivals,
+            slo=lambda value, place: _build(Slo, value, place),
+        )
+
+    def _timing(self, value: Any, place: str) -> Any:
+        kind, table = _split_kind(_TIMINGS, value, place)
+        if kind is Table and "times" not in table:
+            return _build(Table.load, table, place, path=self._path)
+        return _build(kind, table, place, times=_by_batches, spread=_by_batches)
+
+    def _arrivals(self, value: Any, place: str) -> Any:
+        kind, table = _split_kind(_ARRIVALS, value, place)
+        if kind is not Replay or "times" in table:
+            return _build(kind, table, place)
+        file: ArrivalFile = _build(ArrivalFile, table, place, path=self._path)
+        with placed(place):
+            replay = file.read()
+            self._arrivals_read += replay.times.size
+            if self._arrivals_read > fields.MAX_ARRIVALS:
+                raise ValidationError(f"path: above {fields.MAX_ARRIVALS:,} rows in all files")
+        return replay
+
+    def _inputs(self, value: Any, place: str) -> list[Array]:
+        arrays = []
+        for name in value if isinstance(value, list) else [value]:
+            path = self._path(name, place)
+            try:
+                # Mapped, so that a damaged header cannot ask for more than the file holds.
+                arrays.append(np.asarray(np.lib.format.open_memmap(path, "r")))
+            except Exception as error:
+                raise ValidationError(f"{place}: {path} is not a .npy array: {error}") from None
+        return arrays
+
+    def _path(self, value: Any, place: str) -> Path:
+        if not isinstance(value, str) or "\0" in value:
+            raise fields.expected(place, "a path", value)
+        path = self._folder / value
+        if not os.path.isfile(path):
+            raise ValidationError(f"{place}: there is no file {path}")
+        if path.resolve() in self._outputs:
+            raise ValidationError(f"{place}: an output would overwrite {path}; choose another name")
+        return path
