@@ -43,10 +43,14 @@ class TimingModel:
     `jitter` is the standard deviation of a run's time, as a fraction of its mean. Times follow a
     gamma distribution, so they are never negative and 1.0 (or "exponential") is exponential.
     `switch` is the seconds added to a run when its engine last ran another model.
+    `per_unit` is the seconds added, before jitter, for each unit of a run's total length.
+    `concurrent=False` says that runs cannot overlap, however many engines there are.
     """
 
     jitter: float = 0.0
     switch: float = 0.0
+    per_unit: float = 0.0
+    concurrent: bool = True
 
     def seconds(self, nb_batches: int) -> float:
         """How long a run of `nb_batches` takes, before jitter and switching."""
@@ -64,6 +68,7 @@ class TimingModel:
 class BuiltinTimingModel(TimingModel):
     jitter: float = attrs.field(default=0.0, converter=as_jitter)
     switch: float = attrs.field(default=0.0, validator=is_seconds)
+    per_unit: float = attrs.field(default=0.0, validator=is_seconds)
 
 
 Timing: TypeAlias = TimingModel | Callable[[int], float]

@@ -65,6 +65,11 @@ def _as_spread(spread: Mapping[int, Iterable[float]]) -> dict[int, tuple[float, 
     return {batches: samples for batches, samples in rows if any(samples)}
 
 
+def _is_bool(_: object, field: "attrs.Attribute[bool]", value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValidationError(f"{field.name}: expected true or false, got {reprlib.repr(value)}")
+
+
 def _condense(ordered: list[float]) -> list[float]:
     """The means of equal slices, which keep the weight of the slow tail as percentiles do not."""
     count = min(len(ordered), MAX_SPREAD)
@@ -78,6 +83,7 @@ class Table(BuiltinTimingModel):
 
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
     nearest count, scaled to its own mean. `about` says what was measured, and where.
+    `concurrent=False` marks the times of a function whose calls cannot overlap.
     """
 
     times: dict[int, float] = attrs.field(converter=_as_times, hash=False)
@@ -85,6 +91,7 @@ class Table(BuiltinTimingModel):
         factory=dict, converter=_as_spread, kw_only=True, hash=False, repr=False
     )
     about: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
+    concurrent: bool = attrs.field(default=True, kw_only=True, validator=_is_bool)
 
     @classmethod
     def from_samples(cls, samples: Mapping[int, Sequence[float]], **options: Any) -> Self:
@@ -109,6 +116,7 @@ class Table(BuiltinTimingModel):
         spread: bool = True,
         jitter: float | str = 0.0,
         switch: float = 0.0,
+        per_unit: float = 0.0,
     ) -> Self:
         """Read a table that `save` or `mldev profile` wrote, or a CSV of batch sizes and times.
 
@@ -128,7 +136,11 @@ class Table(BuiltinTimingModel):
         except ValidationError as error:
             raise ValidationError(f"{path}: {error}") from error
         return attrs.evolve(
-            table, spread=table.spread if spread else {}, jitter=jitter, switch=switch
+            table,
+            spread=table.spread if spread else {},
+            jitter=jitter,
+            switch=switch,
+            per_unit=per_unit,
         )
 
     @classmethod
@@ -156,15 +168,22 @@ class Table(BuiltinTimingModel):
                 raise ValidationError(f"rows[{index}].batches: an earlier row has {batches} too")
             times[batches] = as_seconds(row["seconds"], f"rows[{index}].seconds")
             spread[batches] = _as_samples(row.get("spread", ()), f"rows[{index}].spread")
-        return cls(times, spread=spread, about=about if isinstance(about, dict) else {})
+        about = about if isinstance(about, dict) else {}
+        return cls(times, spread=spread, about=about, concurrent=document.get("concurrent", True))
 
     def to_dict(self) -> dict[str, Any]:
-        """The stored form: the measurements, without `jitter` and `switch`."""
+        """The stored form: the measurements, without `jitter`, `switch` and `per_unit`."""
         rows = [
             {"batches": batches, "seconds": seconds, "spread": list(self.spread.get(batches, ()))}
             for batches, seconds in self.times.items()
         ]
-        return {"format": FORMAT, "version": VERSION, "about": dict(self.about), "rows": rows}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "about": dict(self.about),
+            "concurrent": self.concurrent,
+            "rows": rows,
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as JSON."""
