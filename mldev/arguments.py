@@ -10,6 +10,8 @@ from mldev.errors import ValidationError
 
 NS_PER_SECOND = 1_000_000_000
 MAX_SECONDS = 1e9
+# The metadata of an attrs field that says where a value came from, and that no file or option sets.
+NOT_A_KEY = {"not_a_key": True}
 _SECONDS = f"seconds from 0 to {MAX_SECONDS:g}"
 
 

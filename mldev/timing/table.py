@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import attrs
 
-from mldev.arguments import as_seconds
+from mldev.arguments import NOT_A_KEY, as_seconds
 from mldev.errors import ValidationError
 from mldev.files.outputs import atomic_write
 from mldev.timing.base import BuiltinTimingModel, ModelTraits
@@ -83,7 +83,8 @@ class Table(BuiltinTimingModel):
 
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
     nearest count, scaled to its own mean. `about` says what was measured, and where.
-    `concurrent=False` marks the times of a function whose calls cannot overlap.
+    `concurrent=False` marks the times of a function whose calls cannot overlap. `path` is the
+    file that `load` read.
     """
 
     times: dict[int, float] = attrs.field(converter=_as_times, hash=False)
@@ -92,6 +93,9 @@ class Table(BuiltinTimingModel):
     )
     about: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
     concurrent: bool = attrs.field(default=True, kw_only=True, validator=_is_bool)
+    path: str | None = attrs.field(
+        default=None, kw_only=True, eq=False, repr=False, metadata=NOT_A_KEY
+    )
 
     @classmethod
     def from_samples(cls, samples: Mapping[int, Sequence[float]], **options: Any) -> Self:
@@ -141,6 +145,7 @@ class Table(BuiltinTimingModel):
             jitter=jitter,
             switch=switch,
             per_unit=per_unit,
+            path=os.fspath(path),
         )
 
     @classmethod

@@ -15,7 +15,8 @@ from mldev.core.work import NEVER, Run
 from mldev.errors import ValidationError
 from mldev.harness.report.recorder import Recorder
 from mldev.harness.scenario import fields
-from mldev.harness.scenario.arrivals import ClosedLoop, schedule
+from mldev.harness.scenario.arrivals import ClosedLoop
+from mldev.harness.scenario.schedule import schedule
 from mldev.harness.scenario.specs import Scenario
 from mldev.tensor import Array
 
@@ -74,7 +75,7 @@ class Traffic:
 
     def _count_offered(self) -> Iterator[Iterator[tuple[int, int]]]:
         streams = self.scenario.streams
-        for times, owners in schedule([s.arrivals for s in streams], self.scenario.end, self.seed):
+        for times, owners, _ in schedule(streams, self.scenario.end, self.seed):
             counts = np.bincount(owners[times >= self.recorder.warmup])
             for index in np.flatnonzero(counts):
                 self.recorder.streams[index].offered += int(counts[index]) * streams[index].burst

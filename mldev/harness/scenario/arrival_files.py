@@ -17,7 +17,7 @@ import numpy as np
 
 from mldev.errors import ValidationError
 from mldev.harness.scenario import fields
-from mldev.harness.scenario.arrivals import Replay
+from mldev.harness.scenario.arrivals import Log, Replay
 from mldev.harness.scenario.fields import NS
 from mldev.timing.csv_rows import UNIT_WORDS, read_text, split_rows
 
@@ -100,7 +100,11 @@ class ArrivalFile:
         start = int(times.min())
         if self.origin is not None and first is not None:
             start = self._parse_origin(parser, first + start) - first
-        return Replay((times - start) / NS, self.speed)
+        unit = (
+            None if _ISO_TIME.match(first_row[1][index]) else self.unit or _unit_in(heading) or "s"
+        )
+        log = Log(path=os.fspath(self.path), rows=times.size, column=heading, unit=unit)
+        return Replay((times - start) / NS, self.speed, log=log)
 
     def _parse_origin(self, parser: "_TimeParser", earliest: int) -> int:
         try:

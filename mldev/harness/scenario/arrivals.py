@@ -1,16 +1,19 @@
 """When a stream's ops arrive. Times are generated in chunks, so a run of any length is small."""
 
+# ruff: noqa: RUF009 - the helpers in `fields` return attrs fields, not shared defaults.
+
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
+from mldev.arguments import NOT_A_KEY
 from mldev.errors import ValidationError
 from mldev.harness.scenario import fields
-from mldev.harness.scenario.fields import MAX_RATE, NS, to_ns
+from mldev.harness.scenario.fields import MAX_RATE, NS
 from mldev.tensor import Array
 
 CHUNK = 2048
@@ -73,24 +76,70 @@ class OnOff(_AtRate):
 
 def _as_times(times: Any) -> Array:
     try:
-        ordered = np.sort(np.array(times, np.float64))
+        seconds = np.array(times, np.float64)
     except (TypeError, ValueError, OverflowError):
         raise fields.expected("times", "a list of seconds", times) from None
-    if ordered.ndim != 1 or not 0 < ordered.size <= fields.MAX_ARRIVALS:
+    if seconds.ndim != 1 or not 0 < seconds.size <= fields.MAX_ARRIVALS:
         raise fields.expected("times", f"1 to {fields.MAX_ARRIVALS:,} times in seconds", times)
-    for extreme in (ordered[0], ordered[-1]):
+    for extreme in (seconds.min(), seconds.max()):
         if not 0 <= extreme <= fields.MAX_SECONDS:
             raise ValidationError(f"times: {extreme} is outside 0 to {fields.MAX_SECONDS:,} s")
-    ordered.flags.writeable = False
-    return ordered
+    return seconds
+
+
+def _as_lengths(lengths: Any, name: str) -> Array:
+    what = f"a list of whole numbers from 0 to {fields.MAX_LENGTH:,}"
+    try:
+        given = np.asarray(lengths)
+    except ValueError:
+        raise fields.expected(name, what, lengths) from None
+    if given.ndim != 1 or given.dtype.kind not in "iuf":
+        raise fields.expected(name, what, lengths)
+    is_length = (given >= 0) & (given <= fields.MAX_LENGTH) & (given == np.floor(given))
+    if not is_length.all():
+        raise fields.expected(name, what, given[is_length.argmin()].item())
+    return given.astype(np.int64)
+
+
+@attrs.frozen(kw_only=True)
+class Log:
+    """What was found in an arrival file.
+
+    `rows` counts those that were kept. `column` is the heading of the times, if they had one.
+    `unit` is that of their numbers, or None for dates. `scattered` counts the arrivals whose
+    exact time was drawn.
+    """
+
+    path: str
+    rows: int
+    column: str
+    unit: str | None
+    scattered: int = 0
 
 
 @attrs.frozen
 class Replay:
-    """Arrivals at `times`, in seconds from the start, played `speed` times as fast."""
+    """Arrivals at `times`, in seconds from the start, played `speed` times as fast.
+
+    `lengths` has one length for each time. `log` is set if they were read from a file.
+    """
 
     times: Array = attrs.field(converter=_as_times, eq=attrs.cmp_using(np.array_equal), hash=False)
     speed: float = fields.number(1e-9, 1e9, default=1.0)
+    lengths: Array | None = fields.converted(
+        _as_lengths, None, kw_only=True, eq=attrs.cmp_using(np.array_equal), hash=False
+    )
+    log: Log | None = attrs.field(default=None, kw_only=True, eq=False, metadata=NOT_A_KEY)
+
+    def __attrs_post_init__(self) -> None:
+        if self.lengths is not None:
+            if self.lengths.size != self.times.size:
+                what = f"one for each of {self.times.size:,} times"
+                raise fields.expected("lengths", what, self.lengths.size)
+            self.lengths[:] = self.lengths[self.times.argsort(kind="stable")]
+            self.lengths.flags.writeable = False
+        self.times.sort()
+        self.times.flags.writeable = False
 
     @property
     def end(self) -> float:
@@ -124,55 +173,3 @@ class ClosedLoop:
 
 OpenLoop: TypeAlias = Constant | Poisson | OnOff | Replay
 Arrivals: TypeAlias = OpenLoop | ClosedLoop
-
-
-class _Source:
-    """One stream's arrival times before the end of the run, taken in order."""
-
-    def __init__(self, chunks: Iterator[Array], end: int) -> None:
-        self._chunks, self._end = chunks, end
-        self._refill()
-
-    def _refill(self) -> None:
-        chunk = next(self._chunks, np.array([self._end]))
-        self._times = np.rint(np.minimum(chunk, 2.0 * self._end)).astype(np.int64)
-        self.next_time = int(self._times[0])
-
-    def take(self, until: int) -> Iterator[Array]:
-        while self.next_time < until:
-            cut = int(self._times.searchsorted(until))
-            yield self._times[:cut]
-            if cut == self._times.size:
-                self._refill()
-            else:
-                self._times = self._times[cut:]
-                self.next_time = int(self._times[0])
-
-
-def schedule(
-    streams: Sequence[Arrivals], duration: float, seed: int
-) -> Iterator[tuple[Array, Array]]:
-    """Yield the open-loop arrivals in order, as arrays of nanoseconds and of stream indices.
-
-    Streams that tie go in index order. Each draws from a generator of its own.
-    """
-    end = to_ns(duration)
-    open_loops = {i: s for i, s in enumerate(streams) if not isinstance(s, ClosedLoop)}
-    if not open_loops:
-        return
-    sources = {
-        index: _Source(stream.chunks(np.random.default_rng([seed, index])), end)
-        for index, stream in open_loops.items()
-    }
-    # Each step visits every stream, so it has to yield more arrivals when there are more of them.
-    step_size = CHUNK + 32 * len(sources)
-    step = 1 + to_ns(step_size / sum(stream.peak_rate for stream in open_loops.values()))
-    while (start := min(source.next_time for source in sources.values())) < end:
-        until = min(start + step, end)
-        pieces = [(i, times) for i, source in sources.items() for times in source.take(until)]
-        times = np.concatenate([times for _, times in pieces])
-        owners = np.repeat([index for index, _ in pieces], [times.size for _, times in pieces])
-        order = times.argsort(kind="stable")
-        for first in range(0, order.size, 2 * step_size):
-            part = order[first : first + 2 * step_size]
-            yield times[part], owners[part]

@@ -1,14 +1,15 @@
 """The limits on scenarios, and the attrs fields that check one value each."""
 
 import difflib
-import numbers
+import functools
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 
-from mldev.arguments import NS_PER_SECOND
+from mldev.arguments import NS_PER_SECOND, as_number
 from mldev.errors import ValidationError
 
 NS = NS_PER_SECOND
@@ -23,6 +24,8 @@ MAX_REPLICATIONS = 1000
 MAX_ARRIVALS = 10_000_000
 MAX_FILE_BYTES = 1 << 20
 MAX_POINTS = 10_000
+MAX_LENGTH = 2**31 - 1
+MAX_PRIORITY = 100
 
 
 def to_ns(seconds: float) -> int:
@@ -42,26 +45,42 @@ def nearest(word: object, known: Iterable[str]) -> str:
     return f"expected one of {', '.join(map(repr, known[:20]))}"
 
 
-def number(
-    low: float, high: float, *, default: Any = attrs.NOTHING, whole: bool = False, **options: Any
-) -> Any:
-    """A field that holds a number from `low` to `high`, or None if that is its default."""
-    kind = "a whole number" if whole else "a number"
+def converted(convert: Callable[[Any, str], Any], default: Any, **options: Any) -> Any:
+    """A field that holds `convert(value, its name)`, or None if that is its default."""
 
-    def convert(value: Any, field: "attrs.Attribute[Any]") -> float | None:
-        if value is None and default is None:
-            return None
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not is_number or not low <= value <= high or (whole and value != int(value)):
-            raise expected(field.name, f"{kind} from {low:,} to {high:,}", value)
-        return int(value) if whole else float(value)
+    def converter(value: Any, field: "attrs.Attribute[Any]") -> Any:
+        return None if value is None and default is None else convert(value, field.name)
 
-    converter = attrs.Converter(convert, takes_field=True)
-    return attrs.field(default=default, converter=converter, **options)
+    return attrs.field(
+        default=default, converter=attrs.Converter(converter, takes_field=True), **options
+    )
+
+
+def number(low: float, high: float, *, default: Any = attrs.NOTHING) -> Any:
+    what = f"a number from {low:,} to {high:,}"
+    return converted(lambda value, name: as_number(value, name, what, low, high), default)
+
+
+def as_count(value: Any, name: str, low: int, high: int) -> int:
+    """Unlike `whole_number` it takes 2.0, since files and options do not keep types apart."""
+    what = f"a whole number from {low:,} to {high:,}"
+    if not as_number(value, name, what, low, high).is_integer():
+        raise expected(name, what, value)
+    return int(value)
+
+
+def as_counts(values: Any, name: str, low: int, high: int) -> tuple[int, ...]:
+    if not isinstance(values, list | tuple | range | np.ndarray):
+        raise expected(name, "a list of whole numbers", values)
+    return tuple(as_count(value, name, low, high) for value in values)
 
 
 def count(low: int, high: int, default: Any = attrs.NOTHING) -> Any:
-    return number(low, high, default=default, whole=True)
+    return converted(functools.partial(as_count, low=low, high=high), default)
+
+
+def counts(low: int, high: int, default: Any = ()) -> Any:
+    return converted(functools.partial(as_counts, low=low, high=high), default)
 
 
 def seconds(default: Any = attrs.NOTHING, *, positive: bool = False) -> Any:
@@ -91,9 +110,9 @@ def choice(words: Iterable[str], default: Any = attrs.NOTHING) -> Any:
 def several(kind: Any, what: str, default: Any = attrs.NOTHING) -> Any:
     """A field that takes a list or tuple of `kind`, and holds a tuple."""
 
-    def convert(values: Any, field: "attrs.Attribute[Any]") -> tuple[Any, ...]:
+    def convert(values: Any, name: str) -> tuple[Any, ...]:
         if not isinstance(values, list | tuple) or not all(isinstance(v, kind) for v in values):
-            raise expected(field.name, f"a list of {what}", values)
+            raise expected(name, f"a list of {what}", values)
         return tuple(values)
 
-    return attrs.field(default=default, converter=attrs.Converter(convert, takes_field=True))
+    return converted(convert, default)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
+import attrs
 
 from mldev import faults
+from mldev.arguments import NOT_A_KEY
 from mldev.errors import ModelError, ValidationError
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrival_files import ArrivalFile
@@ -24,7 +25,6 @@ from mldev.harness.scenario.specs import (
     Slo,
     Stream,
 )
-from mldev.tensor import Array
 from mldev.timing import Linear, Roofline, Table
 from mldev.timing.csv_rows import read_text
 
@@ -110,7 +110,10 @@ def _as_table(value: Any, place: str) -> dict[str, Any]:
 
 def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
     """Call `make` with a table's keys as keywords, after passing some through their readers."""
-    table, parameters = _as_table(value, place), inspect.signature(make).parameters
+    table, parameters = _as_table(value, place), dict(inspect.signature(make).parameters)
+    for field in attrs.fields(make) if isinstance(make, type) else ():
+        if field.metadata == NOT_A_KEY:
+            del parameters[field.name]
     for key in table:
         if key not in parameters:
             hint = fields.nearest(key, parameters)
@@ -176,8 +179,8 @@ class _File:
         return scenario
 
     def _model(self, value: Any, place: str) -> Any:
-        readers = {"source": self._path, "timing": self._timing, "inputs": self._inputs}
-        return _build(ModelSpec, value, place, **readers)
+        timings = dict.fromkeys(("timing", "transfer_in", "transfer_out"), self._timing)
+        return _build(ModelSpec, value, place, source=self._path, inputs=self._inputs, **timings)
 
     def _stream(self, value: Any, place: str) -> Any:
         return _build(
@@ -206,16 +209,8 @@ class _File:
                 raise ValidationError(f"path: above {fields.MAX_ARRIVALS:,} rows in all files")
         return replay
 
-    def _inputs(self, value: Any, place: str) -> list[Array]:
-        arrays = []
-        for name in value if isinstance(value, list) else [value]:
-            path = self._path(name, place)
-            try:
-                # Mapped, so that a damaged header cannot ask for more than the file holds.
-                arrays.append(np.asarray(np.lib.format.open_memmap(path, "r")))
-            except Exception as error:
-                raise ValidationError(f"{place}: {path} is not a .npy array: {error}") from None
-        return arrays
+    def _inputs(self, value: Any, place: str) -> list[Path]:
+        return [self._path(name, place) for name in (value if isinstance(value, list) else [value])]
 
     def _path(self, value: Any, place: str) -> Path:
         if not isinstance(value, str) or "\0" in value:

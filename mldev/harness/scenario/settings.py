@@ -6,15 +6,19 @@ from typing import Any
 
 import attrs
 
+from mldev.arguments import NOT_A_KEY
 from mldev.errors import ValidationError
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.reader import join, placed
 from mldev.harness.scenario.specs import Scenario, Slo
+from mldev.timing import Linear
 
 _Path = tuple[str | int, ...]
 
 # Where a bare name is looked for, in this order.
 _SCOPES = ("", "device", "models.*", "streams.*", "streams.*.arrivals")
+# What a path such as `slo.p99` starts from, where the scenario has no such table yet.
+_BLANKS = {"slo": Slo(), "transfer_in": Linear(), "transfer_out": Linear()}
 
 
 def with_settings(scenario: Scenario, settings: Mapping[str, Any]) -> Scenario:
@@ -45,10 +49,8 @@ def _children(node: Any) -> dict[str | int, Any]:
         return dict(enumerate(node))
     if not attrs.has(type(node)):
         return {}
-    children: dict[Any, Any] = attrs.asdict(node, recurse=False)
-    if "slo" in children:
-        children["slo"] = children["slo"] or Slo()
-    return children
+    keys = attrs.asdict(node, recurse=False, filter=lambda field, _: field.metadata != NOT_A_KEY)
+    return {key: _BLANKS.get(key) if value is None else value for key, value in keys.items()}
 
 
 def _match(scenario: Scenario, node: Any, steps: list[str]) -> Iterator[_Path]:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 - the helpers in `fields` return attrs fields, not shared defaults.
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from mldev import timing as timings
 from mldev.device.catalog import MAX_BATCHES
@@ -17,11 +19,10 @@ from mldev.device.info import Limits
 from mldev.errors import ValidationError
 from mldev.faults import Fault, Hang
 from mldev.graph import Graph
-from mldev.harness.report.figures import Summary
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Replay
 from mldev.tensor import Array
-from mldev.timing import Timing
+from mldev.timing import Table, Timing
 
 VERSION = 1
 
@@ -29,37 +30,65 @@ _LIMITS = Limits()
 
 
 def _timing_field() -> Any:
-    def validate(_: object, __: object, timing: object) -> None:
-        if timing is not None:
+    def convert(timing: Timing, name: str) -> Timing:
+        try:
             timings.check(timing)
+        except ValidationError as error:
+            raise ValidationError(f"{name}: {str(error).removeprefix('timing: ')}") from None
+        return timing
 
-    return attrs.field(default=None, validator=validate)
+    return fields.converted(convert, None)
+
+
+def _as_samples(inputs: Any, name: str) -> list[Array]:
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple):
+        raise fields.expected(name, "a list of arrays or of paths to .npy files", inputs)
+    return [_mapped(each) if isinstance(each, str | os.PathLike) else each for each in inputs]
+
+
+def _mapped(path: str | os.PathLike[str]) -> Array:
+    try:
+        # Mapped, so that a damaged header cannot ask for more than the file holds.
+        return np.lib.format.open_memmap(path, "r")
+    except Exception as error:
+        raise ValidationError(f"inputs: {path} is not a .npy array: {error}") from None
+
+
+def _as_length(length: Any, name: str) -> int | tuple[int, ...]:
+    if np.isscalar(length):
+        return fields.as_count(length, name, 0, fields.MAX_LENGTH)
+    if not (choices := fields.as_counts(length, name, 0, fields.MAX_LENGTH)):
+        raise fields.expected(name, "a whole number, or a list of some", length)
+    return choices
 
 
 @attrs.frozen(kw_only=True)
 class DeviceSpec:
-    """The arguments of `Device`. `weights` has one weight for each queue pair, if any."""
+    """The arguments of `Device`. `weights` and `priorities` have one for each queue pair."""
 
     engines: int = fields.count(1, _LIMITS.max_engines, 1)
     queue_pairs: int = fields.count(1, _LIMITS.max_queue_pairs, 1)
     queue_size: int = fields.count(1, _LIMITS.max_desc, DEFAULT_QUEUE_SIZE)
-    weights: tuple[int, ...] = fields.several(int, "whole numbers", ())
+    weights: tuple[int, ...] = fields.counts(1, 2**63)
+    priorities: tuple[int, ...] = fields.counts(-fields.MAX_PRIORITY, fields.MAX_PRIORITY)
     op_timeout: float | None = fields.seconds(None, positive=True)
     timing: Timing | None = _timing_field()
 
     def __attrs_post_init__(self) -> None:
-        is_weight = [not isinstance(weight, bool) and weight >= 1 for weight in self.weights]
-        if is_weight and (len(is_weight) != self.queue_pairs or not all(is_weight)):
-            what = f"a weight of 1 or more for each of {self.queue_pairs} queue pairs"
-            raise fields.expected("weights", what, list(self.weights))
+        for name, values in ("weights", self.weights), ("priorities", self.priorities):
+            if len(values) not in (0, self.queue_pairs):
+                what = f"one for each of {self.queue_pairs} queue pairs"
+                raise fields.expected(name, what, list(values))
 
 
 @attrs.frozen(kw_only=True)
 class ModelSpec:
     """The arguments of `Device.deploy`. A model with no `source` only takes time.
 
-    On the real clock ops carry `inputs`, which holds an array of samples for each of the model's
-    inputs, or else random values.
+    On the real clock ops carry `inputs`, or else random values. It holds an array of samples for
+    each of the model's inputs, or the path of a `.npy` file.
     """
 
     source: str | os.PathLike[str] | bytes | Graph | None = fields.instance(
@@ -73,9 +102,15 @@ class ModelSpec:
     backend: str | None = fields.instance(str, "text", None)
     backend_options: Mapping[str, Any] | None = fields.instance(Mapping, "a table", None)
     timing: Timing | None = _timing_field()
-    inputs: Sequence[Array] | None = fields.instance(
-        list | tuple, "a list of arrays", None, repr=False, eq=False
-    )
+    buckets: tuple[int, ...] | None = fields.counts(0, fields.MAX_LENGTH, None)
+    max_total_length: int | None = fields.count(1, 2**62, None)
+    # Not held to `device.engines`, which a plan varies. A run refuses an engine that is missing.
+    pin: tuple[int, ...] | None = fields.counts(0, _LIMITS.max_engines - 1, None)
+    transfer_in: Timing | None = _timing_field()
+    transfer_out: Timing | None = _timing_field()
+    batched: bool | None = fields.instance(bool, "true or false", None)
+    signature: str | None = fields.instance(str, "text", None)
+    inputs: Sequence[Array] | None = fields.converted(_as_samples, None, repr=False, eq=False)
     check_outputs: bool = fields.instance(bool, "true or false", True)
 
     def _stem(self) -> str:
@@ -86,6 +121,10 @@ class ModelSpec:
     def __attrs_post_init__(self) -> None:
         if not self.name:
             raise ValidationError("name: expected one, to which streams can refer")
+        if any(shorter >= longer for shorter, longer in itertools.pairwise(self.buckets or ())):
+            raise fields.expected("buckets", "rising lengths", self.buckets)
+        if self.pin == ():
+            raise fields.expected("pin", "at least one engine", [])
 
 
 @attrs.frozen(kw_only=True)
@@ -102,13 +141,19 @@ class Slo:
 
     @property
     def latency_limits(self) -> dict[str, float]:
-        limits = {metric: getattr(self, metric) for metric in attrs.fields_dict(Summary)}
-        return {metric: limit for metric, limit in limits.items() if limit is not None}
+        """The bounds on latency that are set, by metric."""
+        return attrs.asdict(
+            self, filter=lambda field, limit: field.name != "max_loss" and limit is not None
+        )
 
 
 @attrs.frozen(kw_only=True)
 class Stream:
-    """Each arrival sends `burst` ops, of `batches` batches each (the model's least by default)."""
+    """Each arrival sends `burst` ops, of `batches` batches each (the model's least by default).
+
+    `timeout` is that of each op. `length` is a number, or a list from which each arrival draws
+    evenly. Without it, ops have the lengths of their `Replay`, or else 1.
+    """
 
     model: str = fields.instance(str, "a model's name")
     arrivals: Arrivals = fields.instance(Arrivals, "arrivals such as Poisson(rate)")
@@ -117,6 +162,13 @@ class Stream:
     burst: int = fields.count(1, fields.MAX_BURST, 1)
     batches: int | None = fields.count(1, MAX_BATCHES, None)
     slo: Slo | None = fields.instance(Slo, "an Slo", None)
+    timeout: float | None = fields.seconds(None, positive=True)
+    length: int | tuple[int, ...] | None = fields.converted(_as_length, None)
+
+    def __attrs_post_init__(self) -> None:
+        has_lengths = isinstance(self.arrivals, Replay) and self.arrivals.lengths is not None
+        if has_lengths and self.length is not None:
+            raise ValidationError("length: the replay has lengths of its own; give only one")
 
 
 @attrs.frozen(kw_only=True)
@@ -172,6 +224,19 @@ class Scenario:
         each = sum(stream.burst * stream.arrivals.expected_count(end) for stream in self.streams)
         return each * self.replications
 
+    @property
+    def files(self) -> list[Path]:
+        """The files that models, samples, timing tables and logs were or will be read from."""
+        paths: list[Any] = [model.source for model in self.models]
+        used = [self.device.timing]
+        for model in self.models:
+            paths += [each.filename for each in model.inputs or () if isinstance(each, np.memmap)]
+            used += [model.timing, model.transfer_in, model.transfer_out]
+        paths += [timing.path for timing in used if isinstance(timing, Table)]
+        replays = [s.arrivals for s in self.streams if isinstance(s.arrivals, Replay)]
+        paths += [replay.log.path for replay in replays if replay.log]
+        return [Path(path) for path in paths if isinstance(path, str | os.PathLike)]
+
     def _check_models(self) -> None:
         _check_names("models", [model.name for model in self.models])
         for index, model in enumerate(self.models):
@@ -198,10 +263,12 @@ class Scenario:
                 raise fields.expected(f"streams[{index}].burst", what, stream.burst)
 
     def _check_faults(self) -> None:
+        # A hung engine holds up the ops of every model.
+        endless = self.device.op_timeout is None and any(s.timeout is None for s in self.streams)
         for index, fault in enumerate(self.faults):
             if fault.model is not None:
                 self._check_model_name(f"faults[{index}]", fault.model)
-            if isinstance(fault, Hang) and self.device.op_timeout is None:
+            if isinstance(fault, Hang) and endless:
                 raise ValidationError(
                     f"faults[{index}]: a hung op could never end; set device.op_timeout"
                 )

@@ -20,6 +20,7 @@ IN_PYTHON = harness.Scenario(
     ],
 )
 TIMING = 'timing = { kind = "linear", fixed = 200e-6, per_batch = 50e-6 }'
+POISSON, REPLAY = '"poisson", rate = 4000', '"replay", times = [0, 0.1]'
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,8 @@ def test_paths_are_relative_to_the_file(tmp_path):
     scenario = harness.read_scenario(write(tmp_path, text))
     assert scenario.device.timing == Table({1: 1e-3, 32: 2e-3})
     assert scenario.faults == (faults.Delay(0.001),)
+    names = ["tones.tflite", "clips.npy", "table.json", "log.csv"]
+    assert scenario.files == [tmp_path / name for name in names]
     report = run(scenario)
     assert report.outputs.checked == 2
     assert report.total.service.p50 >= 2e-3
@@ -82,7 +85,26 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ("engines = 2", "engines = true", "device.engines: expected a whole number"),
         ("engines = 2", "engines = 2.5", "device.engines: expected a whole number"),
         ("engines = 2", "engines = 1000000", "device.engines: expected a whole number from 1 to"),
-        ("engines = 2", "weights = [1]", "device.weights: expected a weight of 1 or more for each"),
+        ("engines = 2", "weights = [1]", "device.weights: expected one for each of 2 queue"),
+        ("engines = 2", "weights = [0, 1]", "device.weights: expected a whole number from 1"),
+        ("engines = 2", "priorities = [1]", "device.priorities: expected one for each of 2"),
+        ("engines = 2", "priorities = [0, 101]", "device.priorities: expected a whole number fr"),
+        ("max_batches = 8", "buckets = [8, 8]", "models[0].buckets: expected rising lengths"),
+        ("max_batches = 8", "buckets = 8", "models[0].buckets: expected a list of whole numbers"),
+        ("max_batches = 8", "max_total_length = 0", "models[0].max_total_length: expected a wh"),
+        ("max_batches = 8", "pin = []", "models[0].pin: expected at least one engine"),
+        ("max_batches = 8", "pin = [-1]", "models[0].pin: expected a whole number from 0"),
+        ("max_batches = 8", "transfer_in = 1e-3", "models[0].transfer_in: expected a table"),
+        ("max_batches = 8", "batched = 1", "models[0].batched: expected true or false"),
+        ("per_batch = 50e-6", "per_unit = -1", "models[0].timing.per_unit: expected seconds"),
+        ("queue_pair = 0", "timeout = 0", "streams[0].timeout: expected a number"),
+        ("queue_pair = 0", "length = []", "streams[0].length: expected a whole number, or a list"),
+        ("queue_pair = 0", "length = [1, 2.5]", "streams[0].length: expected a whole number from"),
+        ("queue_pair = 0", "length = -1", "streams[0].length: expected a whole number from 0"),
+        (POISSON, REPLAY + ", lengths = [1]", "streams[0].arrivals.lengths: expected one for each"),
+        (POISSON, REPLAY + ", lengths = [1, -2]", "streams[0].arrivals.lengths: expected a list"),
+        (POISSON, REPLAY + ", log = 1", "streams[0].arrivals.log: unknown key"),
+        (POISSON + " }", REPLAY + ", lengths = [1, 2] }\nlength = 3", "streams[0].length: the re"),
         ("200e-6", "-1", "models[0].timing.fixed: expected seconds"),
         ('"virtual"', '"wall"', "clock: expected 'virtual' or 'real', got 'wall'"),
         ("[[streams]]", "[streams]", "streams: expected a list; head each one with [[streams]]"),
@@ -113,6 +135,36 @@ def test_a_mistake_is_named_with_its_place(tmp_path, old, new, message):
     path = write(tmp_path, TOML.replace(old, new, 1))
     with pytest.raises(ValidationError, match=re.escape(f"{path}: {message}")):
         harness.run(path)
+
+
+def test_unequal_requests_and_cards_read_alike_from_a_file_and_from_settings(tmp_path):
+    text = TOML.replace("[device]", "[device]\npriorities = [1, -1]")
+    text = text.replace("[[streams]]", "[[streams]]\ntimeout = 0.2\nlength = [5, 50]")
+    text = text.replace("50e-6 }", "50e-6, per_unit = 1e-6 }").replace(
+        "[[models]]",
+        """[[models]]
+        buckets = [8, 64]
+        max_total_length = 256
+        pin = [5]
+        batched = true
+        signature = "encode"
+        transfer_in = { kind = "linear", fixed = 6e-4 }
+        transfer_out = { kind = "linear", per_unit = 2e-6 }""",
+    )
+    settings = {"priorities": [1, -1], "timeout": 0.2, "length": [5, 50], "buckets": [8, 64]}
+    settings |= {"max_total_length": 256, "pin": [5], "batched": True, "signature": "encode"}
+    settings |= {"timing.per_unit": 1e-6, "transfer_in.fixed": 6e-4, "transfer_out.per_unit": 2e-6}
+    scenario = harness.read_scenario(write(tmp_path, text))
+    assert scenario == harness.with_settings(IN_PYTHON, settings)
+    assert (scenario.models[0].pin, scenario.models[0].transfer_in) == ((5,), Linear(6e-4))
+
+
+def test_inputs_may_be_paths_in_python_and_in_settings(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.arange(3))
+    for inputs in path, str(path), [path]:
+        scenario = harness.with_settings(IN_PYTHON, {"inputs": inputs})
+        np.testing.assert_array_equal(scenario.models[0].inputs, [[0, 1, 2]])
+        assert scenario.files == [path]
 
 
 def test_a_damaged_model_is_named_with_its_place(tmp_path):
