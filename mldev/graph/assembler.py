@@ -34,6 +34,8 @@ class Assembly:
     network: Network
     weights: Mapping[int, Array]
     steps: tuple[Workload, ...]
+    variables: tuple[Array, ...] = ()
+    """The initial values of the network's last inputs, whose next values are its last outputs."""
 
     def with_weights(self, weights: Mapping[int, Array]) -> "Assembly":
         """Assemble again, with some of the weights replaced."""
@@ -45,7 +47,7 @@ class Assembly:
         for step in self.steps:
             outputs = {index: tensors[index] for index in step.outputs}
             assembler.add_workload(step.descriptor, step.inputs, outputs, step.name, step.guid)
-        return assembler.finish(self.network.outputs)
+        return assembler.finish(self.network.outputs, self.variables)
 
 
 class Assembler:
@@ -101,7 +103,7 @@ class Assembler:
         self.tensors.update(outputs)
         self._steps.append(workload)
 
-    def finish(self, outputs: Sequence[int]) -> Assembly:
+    def finish(self, outputs: Sequence[int], variables: Sequence[Array] = ()) -> Assembly:
         """Constants that nothing reads, such as the shapes that became parameters, are dropped."""
         workloads = tuple(step for step in self._steps if step not in self._folded)
         read = {*outputs, *(index for workload in workloads for index in workload.inputs)}
@@ -118,7 +120,7 @@ class Assembler:
             outputs=tuple(outputs),
         )
         weights = {index: self._weights[index] for index in sorted(needed & self._weights.keys())}
-        return Assembly(network, weights, tuple(reversed(steps)))
+        return Assembly(network, weights, tuple(reversed(steps)), tuple(variables))
 
     def _check_new(self, index: int, info: TensorInfo) -> None:
         if index in self.tensors:

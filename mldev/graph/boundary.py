@@ -15,18 +15,28 @@ def require_infos(infos: object, role: str) -> tuple[TensorInfo, ...]:
     return tuple(listed)
 
 
-def boundary_infos(infos: Sequence[TensorInfo], role: str) -> tuple[TensorInfo, ...]:
-    """Give each tensor a name of its own, and a fixed axis 0 on which batches can be joined."""
+def boundary_infos(
+    infos: Sequence[TensorInfo], role: str, batched: bool = True
+) -> tuple[TensorInfo, ...]:
+    """Give each tensor a name of its own and, if `batched`, a fixed axis 0 to join batches on."""
     if not infos:
         raise ValidationError(f"a graph needs at least one {role}")
     shown: dict[str, TensorInfo] = {}
     for position, info in enumerate(infos):
-        name = info.name or f"{role}_{position}"
+        name, shape = info.name or f"{role}_{position}", info.shape
         while name in shown:
             name += f"_{position}"
-        if info.shape[:1] == (0,):
-            raise ValidationError(f"{role} {name!r}: axis 0 of {info.shape} holds no batch")
-        rows = info.shape[0] if info.shape else None
-        shown[name] = info.replace(name=name, shape=(rows or 1, *info.shape[1:]))
+        if batched:
+            if shape[:1] == (0,):
+                raise ValidationError(f"{role} {name!r}: axis 0 of {shape} holds no batch")
+            shape = ((shape[0] if shape else None) or 1, *shape[1:])
+        shown[name] = info.replace(name=name, shape=shape)
         check_tensor_size(shown[name])
     return tuple(shown.values())
+
+
+def fits(shape: Sequence[int | None], declared: Sequence[int | None]) -> bool:
+    """Whether the ranks agree, and every axis that is free in neither."""
+    return len(shape) == len(declared) and all(
+        None in sizes or sizes[0] == sizes[1] for sizes in zip(shape, declared, strict=True)
+    )

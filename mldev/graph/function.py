@@ -2,15 +2,15 @@
 
 import asyncio
 import inspect
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from mldev.descriptors.memcopy import matches_after_axis_0
 from mldev.errors import ErrorCode, OpError
+from mldev.graph.boundary import fits
+from mldev.graph.locks import ProcessLock
 from mldev.tensor import Array, TensorInfo
 
 Run = Callable[[Sequence[Array], int], Any]
@@ -24,43 +24,52 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def function_run(
-    function: Callable[..., Any], outputs: Sequence[TensorInfo], concurrent: bool
-) -> Run:
-    """Outputs are copied, because the function may keep or reuse what it returned.
+class Function:
+    """A user's function, whose calls never overlap unless it is `concurrent`.
 
-    The device keeps one model's calls apart. The locks do it for a graph that is loaded twice.
+    The device keeps one model's calls apart. The locks do it for a function that is loaded twice.
     """
-    collect = _collector(outputs)
-    thread_lock = threading.Lock()
-    loop_locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
-    def run(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
-        return collect(function(*inputs), groups)
+    def __init__(self, call: Callable[..., Any], concurrent: bool) -> None:
+        self.call, self.concurrent = call, concurrent
+        self._thread_lock = ProcessLock()
+        self._loop_locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
-    def run_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
-        with thread_lock:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self.call, self.concurrent)
+
+    def runner(self, outputs: Sequence[TensorInfo], batched: bool) -> Run:
+        """Outputs are copied, because the function may keep or reuse what it returned."""
+        function, collect = self.call, _collector(outputs, batched)
+
+        def run(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
             return collect(function(*inputs), groups)
 
-    async def run_async(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
-        return collect(await function(*inputs), groups)
+        def run_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+            with self._thread_lock:
+                return collect(function(*inputs), groups)
 
-    async def run_async_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
-        async with loop_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            return await run_async(inputs, groups)
+        async def run_async(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+            return collect(await function(*inputs), groups)
 
-    if is_async(function):
-        return run_async if concurrent else run_async_alone
-    return run if concurrent else run_alone
+        async def run_async_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
+            async with self._loop_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                return await run_async(inputs, groups)
+
+        if is_async(function):
+            return run_async if self.concurrent else run_async_alone
+        return run if self.concurrent else run_alone
 
 
-def _collector(outputs: Sequence[TensorInfo]) -> _Collect:
-    first = outputs[0]
-    rows, rest, dtype = first.shape[0], first.shape[1:], first.dtype
-
+def _collector(outputs: Sequence[TensorInfo], batched: bool) -> _Collect:
     def collect(result: Any, groups: int) -> Sequence[Array]:
-        values = _split(result, outputs)
-        return [_checked(*pair, groups).copy() for pair in zip(values, outputs, strict=True)]
+        pairs = zip(_split(result, outputs), outputs, strict=True)
+        return [_checked(*pair, groups if batched else None).copy() for pair in pairs]
+
+    if len(outputs) > 1 or not batched:
+        return collect
+    (only,) = outputs
+    rows, rest, dtype = only.shape[0], only.shape[1:], only.dtype
 
     def collect_single(result: Any, groups: int) -> Sequence[Array]:
         if (
@@ -71,7 +80,7 @@ def _collector(outputs: Sequence[TensorInfo]) -> _Collect:
             return (result.copy(),)
         return collect(result, groups)
 
-    return collect_single if len(outputs) == 1 else collect
+    return collect_single
 
 
 def _split(result: Any, outputs: Sequence[TensorInfo]) -> Sequence[Any]:
@@ -98,17 +107,14 @@ def _wraps_single(result: Any, output: TensorInfo) -> bool:
     )
 
 
-def _checked(value: Any, output: TensorInfo, groups: int) -> Array:
-    shape = (output.shape[0] * groups, *output.shape[1:])
+def _checked(value: Any, output: TensorInfo, groups: int | None) -> Array:
+    """With no `groups`, the function is unbatched and any shape will do."""
+    shape = output.shape if groups is None else (output.shape[0] * groups, *output.shape[1:])
     try:
         array = object_array(value, output.rank) if output.dtype.hasobject else np.asarray(value)
     except (TypeError, ValueError) as error:
         _refuse(f"output {output.name!r}: expected {output.dtype} {shape}, but {error}")
-    if (
-        array.dtype != output.dtype
-        or array.shape[:1] != shape[:1]
-        or not matches_after_axis_0(array.shape, shape)
-    ):
+    if array.dtype != output.dtype or not (groups is None or fits(array.shape, shape)):
         came = "None" if value is None else f"{array.dtype} {array.shape}"
         _refuse(f"output {output.name!r}: expected {output.dtype} {shape}, got {came}")
     return array
@@ -118,6 +124,8 @@ def object_array(value: Any, rank: int) -> Array:
     """Lists nested `rank` deep, as an array. Items that are lists themselves stay whole."""
     if isinstance(value, np.ndarray):
         return value.astype(object) if value.dtype.kind in "SUT" else value
+    if rank == 0:
+        return np.fromiter([value], object, 1).reshape(())
     if not isinstance(value, list | tuple):
         raise TypeError(f"got {type(value).__name__} in place of a list")
     if rank == 1:

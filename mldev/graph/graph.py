@@ -10,12 +10,13 @@ import numpy as np
 
 from mldev.descriptors.base import Cost, WorkloadInfo
 from mldev.descriptors.precompiled import PreCompiledQueueDescriptor
-from mldev.errors import ValidationError
+from mldev.errors import ErrorCode, OpError, ValidationError
 from mldev.graph.assembler import Assembly
 from mldev.graph.boundary import boundary_infos, require_infos
-from mldev.graph.function import Run, function_run, is_async
+from mldev.graph.function import Function, Run, is_async
 from mldev.graph.native import NativeRunner, TraceRecord
 from mldev.graph.network import Network, Workload
+from mldev.graph.state import Feedback, GraphState, StateOption, TensorState, mapped_feedback
 from mldev.tensor import Array, TensorInfo
 
 
@@ -38,6 +39,9 @@ class Graph:
     - "thread": user code or another runtime, which may block.
     - "inline": a function that is quick enough for the event loop.
     - "async": `run` returns a coroutine.
+
+    `run` starts every group from the initial state, and `state` goes on from an earlier step.
+    cloudpickle stores what a graph was made from, and makes it again.
     """
 
     name: str
@@ -52,11 +56,18 @@ class Graph:
     """Calls of `run` may overlap."""
     independent_rows: bool
     """No result depends on the other samples of its run, so merging is on by default."""
+    batched: bool = True
+    """If False, an op is one batch. The infos keep their free axes and scalars, its tensors go to
+    `run(inputs, 1)` as they are, and the outputs may have any shape."""
+    state: GraphState | None = None
+    """None for a model that keeps nothing from step to step."""
     costs: tuple[Cost, ...] | None = None
     """One for each workload, or None if any is unknown."""
     weights: tuple[Array, ...] = ()
     _rebuild: Callable[[Sequence[Array]], "Graph"] | None = None
-    _trace: Callable[[Sequence[Array], int], list[TraceRecord]] | None = None
+    _trace: Callable[[Sequence[Array], int, Any], list[TraceRecord]] | None = None
+    _recipe: Callable[[bool], "Graph"]
+    """Makes the graph again, batched or not. It can be pickled, which kernels and locks cannot."""
 
     @classmethod
     def from_function(
@@ -78,66 +89,37 @@ class Graph:
         """
         if not callable(fn):
             raise ValidationError(f"fn: expected a function, got {fn!r}")
-        input_infos = boundary_infos(require_infos(inputs, "inputs"), "input")
-        output_infos = boundary_infos(require_infos(outputs, "outputs"), "output")
-        name = getattr(fn, "__name__", type(fn).__name__) if name is None else name
-        tensors = dict(enumerate(input_infos + output_infos))
-        workload = Workload(
-            descriptor=PreCompiledQueueDescriptor(fn),
-            info=WorkloadInfo(input_infos, output_infos),
-            inputs=tuple(range(len(input_infos))),
-            outputs=tuple(range(len(input_infos), len(tensors))),
-            name=name,
-            guid=0,
-        )
-        return cls(
-            name=name,
-            version=version or content_hash([repr((name, tensors)).encode()]),
-            backend="function",
-            network=Network(
-                tensors=tensors,
-                constants={},
-                workloads=(workload,),
-                inputs=workload.inputs,
-                outputs=workload.outputs,
-            ),
-            input_infos=input_infos,
-            output_infos=output_infos,
-            run=function_run(fn, output_infos, concurrent),
-            execution="async" if is_async(fn) else "thread" if blocking else "inline",
-            concurrent=concurrent,
-            independent_rows=False,
+        return _function_graph(
+            Function(fn, concurrent),
+            require_infos(inputs, "inputs"),
+            require_infos(outputs, "outputs"),
+            blocking,
+            getattr(fn, "__name__", type(fn).__name__) if name is None else name,
+            version,
         )
 
     @classmethod
-    def from_assembly(cls, assembly: Assembly, name: str, version: str) -> "Graph":
+    def from_assembly(
+        cls, assembly: Assembly, name: str, version: str, batched: bool = True
+    ) -> "Graph":
         """Prepare the kernels of a network, for `GraphBuilder` and the file loader."""
-        network = assembly.network
-        input_infos = boundary_infos([network.tensors[i] for i in network.inputs], "input")
-        output_infos = boundary_infos([network.tensors[i] for i in network.outputs], "output")
-        runner = NativeRunner(network)
-        costs = [workload.descriptor.cost(workload.info) for workload in network.workloads]
-        numeric = {i: value for i, value in assembly.weights.items() if not value.dtype.hasobject}
+        return _NativeRecipe(assembly, name, version)(batched)
 
-        def rebuild(weights: Sequence[Array]) -> Graph:
-            replaced = dict(zip(numeric, weights, strict=True))
-            return cls.from_assembly(assembly.with_weights(replaced), name, version)
-
-        return cls(
-            name=name,
-            version=version,
-            backend="native",
-            network=network,
-            input_infos=input_infos,
-            output_infos=output_infos,
-            run=runner.run,
-            execution="thread" if runner.has_user_code else "native",
-            concurrent=not runner.has_user_code,
-            independent_rows=True,
-            costs=None if None in costs else tuple(filter(None, costs)),
-            weights=tuple(numeric.values()),
-            rebuild=rebuild,
-            trace=runner.trace,
+    def with_options(self, *, state: StateOption = None, batched: bool | None = None) -> "Graph":
+        """This graph under the `state` and `batched` of `load`. None leaves either as it is."""
+        graph = self if batched in (None, self.batched) else self._remade(bool(batched))
+        if state is None:
+            return graph
+        if isinstance(state, str) and state == "reset":
+            derived = attrs.evolve(graph, state=None)
+        else:
+            derived = graph._feeding(mapped_feedback(state, graph.input_infos, graph.output_infos))
+            state = dict(state)
+        rebuild = graph._rebuild
+        return attrs.evolve(
+            derived,
+            recipe=lambda batched: graph.with_options(state=state, batched=batched),
+            rebuild=rebuild and (lambda weights: rebuild(weights).with_options(state=state)),
         )
 
     @property
@@ -147,6 +129,8 @@ class Graph:
     @property
     def batch_step(self) -> int:
         """The axis 0 that all inputs and outputs share, or else 1."""
+        if not self.batched:
+            return 1
         rows = {info.shape[0] for info in self.input_infos + self.output_infos}
         return rows.pop() if len(rows) == 1 else 1
 
@@ -181,14 +165,159 @@ class Graph:
             offset += old.nbytes
         return self._rebuild(weights)
 
-    def trace(self, inputs: Sequence[Array], groups: int) -> list[TraceRecord]:
-        """Run, and return every tensor that a workload computes, in order."""
+    def check_rows(self, outputs: Sequence[Array], groups: int) -> None:
+        """Raise `OpError` unless a merged run's outputs can be cut into its groups.
+
+        Another runtime's outputs are trusted over their declared shapes, up to this point.
+        """
+        for output, info in zip(outputs, self.output_infos, strict=True):
+            if output.shape[:1] != (rows := info.shape[0] * groups,):
+                raise OpError(
+                    ErrorCode.INVALID_OUTPUT,
+                    f"output {info.name!r}: expected {rows} row(s), got shape {output.shape}",
+                )
+
+    def trace(self, inputs: Sequence[Array], groups: int, state: Any = None) -> list[TraceRecord]:
+        """Run from one op's `state`, and return every tensor that a workload computes, in order."""
         if self._trace is None:
             raise ValidationError(
                 f"only a native model can be traced, and {self.name!r} is a {self.backend} model"
             )
-        return self._trace(inputs, groups)
+        return self._trace(inputs, groups, state)
+
+    def _remade(self, batched: bool) -> "Graph":
+        return _follow(self._recipe, batched, self.name, self.version)
+
+    def _feeding(self, loops: Sequence[Feedback]) -> "Graph":
+        """Keep the tensors of `loops` as state, out of the inputs and outputs."""
+        if not loops:
+            return self
+        is_async, inner_trace = self.execution == "async", self._trace
+        state = TensorState(loops, self.run, self.state, batched=self.batched, is_async=is_async)
+
+        def trace(inputs: Sequence[Array], groups: int, held: Any) -> list[TraceRecord]:
+            whole, (inner,) = state.unfold(inputs, groups, [held])
+            return self.trace(whole, groups, inner)
+
+        return attrs.evolve(
+            self,
+            input_infos=_without(self.input_infos, {loop.input for loop in loops}, "input"),
+            output_infos=_without(self.output_infos, {loop.output for loop in loops}, "output"),
+            run=state.run,
+            state=state,
+            trace=inner_trace and trace,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _follow, (self._recipe, self.batched, self.name, self.version)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, s)) for s in (self.input_infos, self.output_infos))
         return f"<Graph {self.name!r} ({self.backend}): {inputs} -> {outputs}>"
+
+
+def _follow(recipe: Callable[[bool], Graph], batched: bool, name: str, version: str) -> Graph:
+    return attrs.evolve(recipe(batched), name=name, version=version)
+
+
+def _without(infos: Sequence[TensorInfo], hidden: set[int], role: str) -> tuple[TensorInfo, ...]:
+    if len(hidden) == len(infos):
+        raise ValidationError(f"state: a graph needs at least one {role} that is not state")
+    return tuple(info for position, info in enumerate(infos) if position not in hidden)
+
+
+def _function_graph(
+    function: Function,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
+    blocking: bool,
+    name: str,
+    version: str | None,
+    batched: bool = True,
+) -> Graph:
+    input_infos = boundary_infos(inputs, "input", batched)
+    output_infos = boundary_infos(outputs, "output", batched)
+    tensors = dict(enumerate(input_infos + output_infos))
+    workload = Workload(
+        descriptor=PreCompiledQueueDescriptor(function.call),
+        info=WorkloadInfo(input_infos, output_infos),
+        inputs=tuple(range(len(input_infos))),
+        outputs=tuple(range(len(input_infos), len(tensors))),
+        name=name,
+        guid=0,
+    )
+    return Graph(
+        name=name,
+        version=version or content_hash([repr((name, tensors)).encode()]),
+        backend="function",
+        network=Network(
+            tensors=tensors,
+            constants={},
+            workloads=(workload,),
+            inputs=workload.inputs,
+            outputs=workload.outputs,
+        ),
+        input_infos=input_infos,
+        output_infos=output_infos,
+        run=function.runner(output_infos, batched),
+        execution="async" if is_async(function.call) else "thread" if blocking else "inline",
+        concurrent=function.concurrent,
+        independent_rows=False,
+        batched=batched,
+        recipe=functools.partial(
+            _function_graph, function, inputs, outputs, blocking, name, version
+        ),
+    )
+
+
+class _NativeRecipe:
+    """Makes the graphs of one assembly. They share its kernels, and the lock of any user code."""
+
+    def __init__(self, assembly: Assembly, name: str, version: str) -> None:
+        self._assembly, self._name, self._version = assembly, name, version
+        self._runner = NativeRunner(assembly.network)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _NativeRecipe, (self._assembly, self._name, self._version)
+
+    def __call__(self, batched: bool) -> Graph:
+        assembly, runner, network = self._assembly, self._runner, self._assembly.network
+        inputs = boundary_infos([network.tensors[i] for i in network.inputs], "input", batched)
+        outputs = boundary_infos([network.tensors[i] for i in network.outputs], "output", batched)
+        costs = [workload.descriptor.cost(workload.info) for workload in network.workloads]
+        numeric = {i: value for i, value in assembly.weights.items() if not value.dtype.hasobject}
+
+        def run_unbatched(arrays: Sequence[Array], groups: int) -> list[Array]:
+            results = zip(runner.run(arrays, groups), outputs, strict=True)
+            return [result.reshape(info.shape) for result, info in results]
+
+        def rebuild(weights: Sequence[Array]) -> Graph:
+            replaced = assembly.with_weights(dict(zip(numeric, weights, strict=True)))
+            return Graph.from_assembly(replaced, self._name, self._version, batched)
+
+        graph = Graph(
+            name=self._name,
+            version=self._version,
+            backend="native",
+            network=network,
+            input_infos=inputs,
+            output_infos=outputs,
+            run=runner.run if batched else run_unbatched,
+            execution="thread" if runner.has_user_code else "native",
+            concurrent=not runner.has_user_code,
+            independent_rows=batched,
+            batched=batched,
+            costs=None if None in costs else tuple(filter(None, costs)),
+            weights=tuple(numeric.values()),
+            rebuild=rebuild,
+            trace=lambda arrays, groups, _: runner.trace(arrays, groups),
+            recipe=self,
+        )
+        return graph._feeding(
+            [
+                Feedback(
+                    len(inputs) + at, len(outputs) + at, inputs[at], one.reshape(inputs[at].shape)
+                )
+                for at, one in enumerate(assembly.variables, -len(assembly.variables))
+            ]
+        )

@@ -9,6 +9,7 @@ import attrs
 
 from mldev.errors import ModelError
 from mldev.graph import Graph
+from mldev.graph.state import StateOption
 from mldev.loaders.source import FileSource, Format, Source, as_model_error, read_source
 
 ModelSource: TypeAlias = FileSource | Graph
@@ -34,18 +35,29 @@ def load_graph(
     source: ModelSource,
     backend: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
+    *,
+    state: StateOption = None,
+    batched: bool | None = None,
+    signature: str | None = None,
 ) -> Graph:
-    """Load the path or the bytes of a model. A `Graph` passes through.
+    """Load the path or the bytes of a model. A `Graph` passes through, under `state` and `batched`.
+
+    `state` is "reset", which starts each sample afresh, or maps the names of inputs to the outputs
+    that feed them in the next step. `batched=False` makes each op one batch, of tensors that go to
+    the model as they are. `signature` chooses one of a TFLite file's.
 
     It blocks, and raises `ModelError` with the cause.
     """
+    if not isinstance(batched, bool | None):
+        raise ModelError(f"batched: expected True, False or None, got {batched!r}")
     if isinstance(source, Graph):
-        if backend not in (None, source.backend) or backend_options:
+        if backend not in (None, source.backend) or backend_options or signature is not None:
             raise ModelError(
                 f"{source.name!r} is already a {source.backend} graph, "
-                "so backend and backend_options do not apply to it"
+                "so backend, backend_options and signature do not apply to it"
             )
-        return source
+        with as_model_error(repr(source.name)):
+            return source.with_options(state=state, batched=batched)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise ModelError(
             f"expected a path, bytes or a Graph, got {type(source).__name__}"
@@ -55,7 +67,7 @@ def load_graph(
     with as_model_error(label):
         file = read_source(source)
         graph: Graph = _backend_module(backend, file).load(file, backend_options)
-    return graph
+        return graph.with_options(state=state, batched=batched)
 
 
 def _backend_module(name: str | None, source: Source) -> Any:

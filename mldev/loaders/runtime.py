@@ -53,6 +53,7 @@ def runtime_graph(
         independent_rows=independent_rows,
         weights=(np.frombuffer(source.data, np.uint8),),
         rebuild=rebuild,
+        recipe=lambda batched: reload(source),
     )
 
 
