@@ -1,5 +1,6 @@
 """Input past each stated limit is refused by name, in a process whose memory and CPU are capped."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -55,3 +56,17 @@ def test_a_model_file_past_the_limit(tmp_path):
 )
 def test_a_scenario_past_a_limit(setting, limit):
     assert limit in refusal("load", "--set", setting)
+
+
+@pytest.mark.parametrize(
+    ("block", "limit"),
+    [(b"1" * 2**24, "8 MiB"), (b"1\n" * 2**23, "10,000,000 rows")],
+    ids=["line", "rows"],
+)
+def test_a_small_gzip_file_that_unpacks_past_a_limit(tmp_path, block, limit):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(block) * 1000)
+    (path := tmp_path / "scenario.toml").write_text(
+        """models = [{ name = "m", timing = { kind = "linear" } }]
+        streams = [{ model = "m", arrivals = { kind = "replay", path = "log.gz" } }]"""
+    )
+    assert f"limit of {limit}" in refusal("load", path)

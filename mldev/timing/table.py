@@ -2,12 +2,13 @@
 
 import bisect
 import functools
+import io
 import itertools
 import json
 import math
-import numbers
 import os
 import random
+import re
 import reprlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,11 +16,11 @@ from typing import Any, Self
 
 import attrs
 
-from mldev.arguments import NOT_A_KEY, as_seconds
+from mldev.arguments import NOT_A_KEY, as_seconds, whole_number
 from mldev.errors import ValidationError
 from mldev.files.outputs import atomic_write
+from mldev.files.tables import open_text
 from mldev.timing.base import BuiltinTimingModel, ModelTraits
-from mldev.timing.csv_rows import read_text, split_rows
 from mldev.timing.table_csv import read_samples
 
 FORMAT = "mldev-timing-table"
@@ -30,12 +31,14 @@ MAX_SPREAD = 200
 
 
 def _as_batches(batches: Any, field: str) -> int:
-    whole = isinstance(batches, numbers.Integral) and not isinstance(batches, bool)
-    if not whole or not 1 <= batches <= MAX_BATCHES:
-        raise ValidationError(
-            f"{field}: expected a batch count from 1 to {MAX_BATCHES}, got {reprlib.repr(batches)}"
-        )
-    return int(batches)
+    return whole_number(field, batches, 1, MAX_BATCHES)
+
+
+def _is_stored_table(text: str, path: str | os.PathLike[str]) -> bool:
+    """A stored table is one JSON object. JSON Lines has several, or a name that says so."""
+    name = os.fspath(path).lower()
+    is_lines = ".jsonl" in name[-9:] or re.match(r"\s*\{.*\}\s*\n\s*\{", text)
+    return not is_lines and (text.lstrip().startswith("{") or name.endswith(".json"))
 
 
 def _as_samples(samples: Any, field: str) -> tuple[float, ...]:
@@ -127,18 +130,14 @@ class Table(BuiltinTimingModel):
         For a CSV, `unit` ("s", "ms", "us" or "ns") serves if the file names none, and `column`
         chooses among several columns of times. With `spread=False` every run takes its mean.
         """
-        text = read_text(path, MAX_FILE_BYTES)
-        is_json = text.lstrip().startswith("{") or os.fspath(path).lower().endswith(".json")
-        rows = [] if is_json else list(split_rows(text, path))
-        try:
-            if not is_json:
-                table = cls.from_samples(read_samples(rows, unit, column))
+        with open_text(path, MAX_FILE_BYTES) as file:
+            text = file.read()
+            if not _is_stored_table(text, path):
+                table = cls.from_samples(read_samples(io.StringIO(text), unit, column))
             elif unit is None and column is None:
                 table = cls._from_json(text)
             else:
                 raise ValidationError("unit and column are for CSV files; a JSON table has seconds")
-        except ValidationError as error:
-            raise ValidationError(f"{path}: {error}") from error
         return attrs.evolve(
             table,
             spread=table.spread if spread else {},

@@ -1,6 +1,7 @@
 """Fuzz scenarios and arrivals with atheris: `python tests/fuzz/scenarios.py -max_total_time=300`.
 
-The first byte of an input says which it is: "#" for a scenario, and any other for arrivals.
+The first byte of an input says which it is: "#" for a scenario, "+" for a log of counts and
+lengths, and any other for a plain log.
 """
 
 import json
@@ -14,6 +15,9 @@ _REPLAY = b"""
 models = [{ name = "m", timing = { kind = "linear", fixed = 1e-3 } }]
 streams = [{ model = "m", arrivals = { kind = "replay", path = "log.csv" } }]
 """
+_COUNTS = _REPLAY.replace(
+    b'"log.csv"', b'"log.csv", where.model = "a", length_column = 3, count_column = "count"'
+)
 
 SAMPLES = [
     b"""#
@@ -28,10 +32,16 @@ device = { engines = 2, queue_pairs = 2, queue_size = 8, weights = [2, 1], op_ti
 name = "a"
 max_batches = 4
 max_wait = 0.001
+buckets = [4, 8]
+max_total_length = 16
+pin = [0, 1]
+transfer_in = { kind = "linear", fixed = 1e-4, per_unit = 1e-6 }
 timing = { kind = "linear", fixed = 1e-3, per_batch = 1e-4, jitter = 0.2, switch = 1e-4 }
 [[streams]]
 model = "a"
 burst = 2
+timeout = 0.004
+length = [1, 9]
 batches = 2
 arrivals = { kind = "onoff", rate = 2000, on = 0.005, off = 0.001 }
 slo = { p99 = 0.005, max_loss = 0.1 }
@@ -48,12 +58,14 @@ models = [{ name = "m", min_batches = 1, merge = false }]
 device.timing = { kind = "table", times = { 1 = 0.1, 32 = 0.2 }, spread = { 1 = [1, 2] } }
 streams = [
 { model = "m", arrivals = { kind = "replay", path = "log.csv", column = 1, origin = 0 } },
-{ model = "m", arrivals = { kind = "replay", times = [0, 0.5], speed = 2 } },
+{ model = "m", arrivals = { kind = "replay", times = [0, 0.5], speed = 2, lengths = [3, 0] } },
 { model = "m", arrivals = { kind = "constant", rate = 3 } },
 ]
 """,
     b"\nA title\r\nid;time (ms)\r\n1;1715938200250\r\n2;1715938200000,5\r\n\r\n3;1,7159382e12\r\n",
     b'\n2024-05-17T09:30:00.250Z,GET\n2024-05-17 11:30:00+02:00,"a,b"\n20240517T093001Z,\n',
+    b'\n{"ts": "17/05/2024 9:30:00 PM", "a": [1]}\n{"ts": "Sat, 18 May 2024 00:00:01.5"}\n',
+    b'+ts,model,size,count\n0.5,a,7,3\n0.5,b,,1\n1.5,a,"1,200",2\n2.5,A,8.0,0\n',
 ]
 
 
@@ -62,7 +74,8 @@ def run_or_refuse(folder, data):
     from mldev import MLDevError, harness
 
     is_scenario = data.startswith(b"#")
-    (folder / "scenario.toml").write_bytes(data if is_scenario else _REPLAY)
+    replay = _COUNTS if data.startswith(b"+") else _REPLAY
+    (folder / "scenario.toml").write_bytes(data if is_scenario else replay)
     (folder / "log.csv").write_bytes(b"1\n1.5\n" if is_scenario else data[1:])
     try:
         scenario = harness.read_scenario(folder / "scenario.toml")
@@ -89,7 +102,7 @@ def _is_short(scenario):
 def main():
     import atheris
 
-    with atheris.instrument_imports(include=["mldev.harness", "mldev.timing", "tomllib"]):
+    with atheris.instrument_imports(include=["mldev.harness", "mldev.files", "tomllib"]):
         import mldev.harness  # noqa: F401
 
     with tempfile.TemporaryDirectory() as name:

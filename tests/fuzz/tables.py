@@ -12,6 +12,7 @@ SAMPLES = [
     b"ResNet-50\n\nbatch size,mean (ms),p99 (ms),card\n1,7.34,7.54,T4\n8,23.41,24.11,T4\n",
     b'\xef\xbb\xbfrun;Batch;time\r\n;;us\r\n1;1;"1.200,5"\r\n2;1;980,25\r\n3;1 024;2,5 ms\r\n',
     b"1\t250us\n4\t0.4 ms\n",
+    b'{"batch": 1, "ms": 2.5, "card": null}\n{"batch": 4, "ms": "3"}\n',
 ]
 
 
@@ -36,7 +37,7 @@ def read_or_refuse(path):
 def main():
     import atheris
 
-    with atheris.instrument_imports(include=["mldev.timing"]):
+    with atheris.instrument_imports(include=["mldev.timing", "mldev.files"]):
         import mldev.timing  # noqa: F401
 
     with tempfile.TemporaryDirectory() as folder:

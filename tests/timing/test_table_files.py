@@ -1,3 +1,4 @@
+import gzip
 import json
 import random
 
@@ -46,6 +47,10 @@ def test_a_saved_table_loads_as_it_was(tmp_path):
         "1,2500us\n8,1.25 s\n",
         ",batch,images/s,mean ms,p99 ms,ms/image\n0,1,400,2.5,3,2.5\n1,8,6.4,1250,1300,156\n",
         "run,card,batch,ms\n1,T4,1,2\n2,T4,1,3\n1,T4,8,1250\n",
+        "batch,latency (ms),p99 (ms),max (ms)\n1,2.5,3,4\n8,1250,1300,1400\n",
+        "batch,time (mSec)\n1,2.5\n8,1250\n",
+        '{"batch_size": 1, "latency_ms": 2.5}\n{"latency_ms": 1250, "batch_size": 8}\n',
+        pytest.param(gzip.compress(b"batch,ms\n1,2.5\n8,1250\n"), id="gzip"),
     ],
 )
 def test_csv_as_people_save_it(load, text):
@@ -56,6 +61,24 @@ def test_options_settle_what_a_csv_leaves_open(load):
     assert load("1,2\n8,3\n", unit="ms").times == {1: 0.002, 8: 0.003}
     assert load("batch,p50 (s),p99 (s)\n1,2,3\n", column="p99").times == {1: 3}
     assert load("batch,T4,A100\n1,2,3\n", column="a100", unit="s").times == {1: 3}
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["p99 Latency (ms)", "latencyP95Ms", "99th percentile ms", "99.9% (ms)", "median ms", "max_ms"],
+)
+def test_a_percentile_is_taken_only_when_asked_for(load, heading):
+    with pytest.raises(ValidationError, match="choose one with column="):
+        load(f"batch,{heading}\n1,2\n")
+    assert load(f"batch,{heading}\n1,2\n", column=heading).times == {1: 0.002}
+
+
+def test_the_summary_of_a_compiler_that_names_no_unit(load):
+    text = (
+        "network,core_clock,inferences_per_second,batch_size,inference_time,cycles_total\n"
+        "kws,500000000.0,5000.0,1,0.0002,100000\n"
+    )
+    assert load(text, unit="s").times == {1: 0.0002}
 
 
 def test_repeated_rows_give_the_spread(load):
@@ -70,27 +93,27 @@ def stored(rows, **changes):
     ("content", "options", "message"),
     [
         ("", {}, "expected a header"),
-        ("batch,ms\n", {}, "line 1: expected rows"),
-        ("batch,time\n1,2\n", {}, "line 2: the time 2 has no unit"),
+        ("batch,ms\n", {}, "found none"),
+        ("batch,time\n1,2\n", {}, "line 2: expected a unit.*unit="),
         ("batch,ms\n1,2\n", {"unit": "s"}, "contradicts"),
         ("batch,ms\n1,2\n", {"unit": "days"}, "unit: expected one of"),
         ("batch,ms\n1,2\n", {"column": "p99"}, "expected 'p99'"),
         ("batch,p50 ms,p99 ms\n1,2,3\n", {}, "p50 ms.*p99 ms.*column="),
         ("batch,frames/s\n1,200\n", {}, "time of a whole batch"),
         ("batch,ms per image\n1,2\n", {}, "time of a whole batch"),
-        ("batch;ms\n1;1,250\n", {}, "line 2: the comma in '1,250' may mark"),
-        ("batch;ms\n1;1,5\n2;2.5\n", {}, "line 2: a decimal comma here, but a point in line 3"),
-        ("batch,ms\n1,2,5\n", {}, "line 2: expected 2 cells"),
+        ("batch;ms\n1;1,250\n", {}, "line 2: .*this mark may be either, got '1,250'"),
+        ("batch;ms\n1;1,5\n2;2.5\n", {}, "line 3: .*with a decimal comma as in other rows"),
+        ("batch,ms\n1,2,5\n", {}, "line 2: 3 cells, where the top row has 2"),
         ("batch,ms\n1,2\n2,OOM\n", {}, "line 3: expected a time"),
         ("batch,ms\n1,2\n2,\n", {}, "line 3: expected a time"),
-        ("batch,ms\n1,-2\n", {}, "line 2: expected seconds"),
-        ("batch,ms\n1,1e999\n", {}, "line 2: expected seconds"),
+        ("batch,ms\n1,-2\n", {}, "line 2: expected 0 to .* seconds"),
+        ("batch,ms\n1,1e999\n", {}, "line 2: expected 0 to .* seconds"),
         ("batch,ms\n1.5,2\n", {}, "line 2: expected a whole batch size"),
         ("batch,ms\n#REF!,2\n", {}, "line 2: expected a whole batch size"),
         ("batch,ms\n0,2\n", {}, "line 2: expected a whole batch size"),
-        ("batch,1,2,4\nms,3,4,5\n", {}, "transpose"),
+        ("batch,1,2,4\nms,3,4,5\n", {}, "batch sizes down one column"),
         ("size,ms\n1,2\n", {}, "line 2: expected a header"),
-        ("model,batch,ms\na,1,2\nb,1,9\n", {}, "line 3: line 2 has batch size 1 too.*'model'"),
+        ("model,batch,ms\na,1,2\nb,1,9\n", {}, "line 3: expected the same 'model'"),
         ("batch,ms\n1,2\n".encode("utf-16"), {}, "UTF-8"),
         pytest.param(b"1,2\n" * (MAX_FILE_BYTES // 4 + 1), {}, "limit of 8 MiB", id="huge"),
         pytest.param('{"a":' * 100_000, {}, "not valid JSON", id="deep"),
@@ -127,5 +150,5 @@ def test_a_damaged_table_loads_or_is_refused(tmp_path, sample):
 def test_a_point_that_may_group_thousands_is_refused(tmp_path):
     path = tmp_path / "card.csv"
     path.write_text("batch;time (us)\n1;900\n8;1.200\n")
-    with pytest.raises(ValidationError, match=r"line 3: the point in '1\.200' may mark"):
+    with pytest.raises(ValidationError, match=r"line 3: .*may be either, got '1\.200'"):
         Table.load(path)

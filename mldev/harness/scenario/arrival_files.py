@@ -1,259 +1,212 @@
-"""Reading arrival times from a CSV file, as spreadsheets and logs save them."""
+"""Reading a log of requests, or of counts of them, as a `Replay`."""
 
 # ruff: noqa: RUF009 - the helpers in `fields` return attrs fields, not shared defaults.
 
-import array
 import datetime
 import decimal
-import itertools
+import functools
 import os
 import re
 import reprlib
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.harness.scenario import fields
+from mldev.files.cells import NS_PER_UNIT, Column, Numbers, folded, unit_in, words
+from mldev.files.tables import TableReader, open_text
+from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
-from mldev.harness.scenario.fields import NS
-from mldev.timing.csv_rows import UNIT_WORDS, read_text, split_rows
+from mldev.harness.scenario.stamps import DATE_ORDERS, is_date, stamps_like
+from mldev.tensor import Array
 
-MAX_BYTES = 256 << 20
+MAX_BYTES = 2 << 30
 
-_Row: TypeAlias = tuple[int, list[str]]
-
-_UNITS = {
-    "d": 86_400 * NS,
-    "h": 3600 * NS,
-    "min": 60 * NS,
-    "s": NS,
-    "ms": 1_000_000,
-    "us": 1000,
-    "ns": 1,
-}
-_UNIT_WORDS = {"d": "days", "h": "h|hrs?|hours?", "min": "mins?|minutes?"} | UNIT_WORDS
+_ROWS_AT_ONCE = 4096
 # A heading names the arrival time if it has one of these words, and no others but the harmless.
 # "response time" does not.
 _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime", "arrival"}
 _HARMLESS_WORDS = {"request", "start", "date", "stamp", "utc", "epoch", "unix", "in"}
-_GAP_WORDS = {"gap", "gaps", "interval", "intervals", "delta", "inter", "interarrival"}
-_DURATION_WORDS = {"latency", "duration", "response"}
-_MAX_TITLE_ROWS = 50
-_NUMBER = re.compile(r"[-+]?(\d{1,30}([.,]\d{0,60})?|\.\d{1,60})([eE][-+]?\d{1,2})?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_ISO_TIME = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
-# A row that holds a time in any spelling is data, so a bad first row is not taken for a title.
-_LIKE_A_TIME = re.compile(r"\W?\d[\d\W_Tt]*([a-zA-Z]{1,3}|[eE][-+]?\d+)?|nan|inf", re.IGNORECASE)
-_EPOCH = datetime.datetime(1970, 1, 1)
-_MICROSECOND = datetime.timedelta(microseconds=1)
-# In seconds this is the year 5138, so a larger number is in another unit.
-_MAX_PLAIN_SECONDS = 10**11
+_NOT_ARRIVALS = {
+    r"\b(gaps?|intervals?|delta|inter|interarrival)\b": "gaps between arrivals; give their sums",
+    r"\b(latency|duration|response)\b": "how long requests took; set column to use it anyway",
+}
+_COUNTS = re.compile(
+    r"^((request|op|call|query|total) ?)?(counts?|n|sum|total|value)$"
+    r"|\b(requests|ops|calls|queries|hits|invocations|arrivals|qps|rps)\b"
+)
+
+
+def _as_where(where: Any, name: str) -> dict[str, str | float]:
+    pairs = where.items() if isinstance(where, Mapping) else [(None, None)]
+    if not all(
+        isinstance(key, str) and isinstance(value, str | int | float) for key, value in pairs
+    ):
+        raise fields.expected(
+            name, 'headings with one value each, as in { Model = "large" }', where
+        )
+    return dict(where)
+
+
+def _as_path(path: Any, name: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise fields.expected(name, "a path", path)
+    return os.fsdecode(path)
+
+
+def _column_field() -> Any:
+    return fields.instance(str | int, "a heading or a number", None)
 
 
 @attrs.frozen
 class ArrivalFile:
-    """Where a file's times are and what they mean. `column` is a heading, or counts from 1."""
+    """A log in CSV or JSON Lines, gzipped or not, and how to read it.
 
-    path: str | os.PathLike[str] = fields.instance(str | os.PathLike, "a path")
-    column: str | int | None = fields.instance(str | int, "a heading or a number", None)
-    unit: str | None = fields.choice(_UNITS, None)
-    origin: float | datetime.datetime | str | None = fields.instance(
-        int | float | datetime.datetime | str, "a time", None
-    )
+    A column is named by its heading, or by its number from 1. `column` has the times, in `unit`
+    if they are numbers. `length_column` has each op's length. `count_column` has the ops that a
+    row stands for, and False means one. `where` keeps the rows whose cells have those values.
+    Rows that share a time stamp are spread over its last digit, unless `scatter` is False.
+    `date_order` settles dates such as 01/02/2024: it is "dmy", "mdy" or "ymd".
+    """
+
+    path: str | os.PathLike[str] = fields.converted(_as_path, attrs.NOTHING)
+    column: str | int | None = _column_field()
+    unit: str | None = fields.choice(NS_PER_UNIT, None)
+    origin: float | datetime.datetime | str | None = fields.converted(lambda t, _: str(t), None)
     speed: float = 1.0
+    length_column: str | int | None = _column_field()
+    count_column: str | int | None = _column_field()
+    where: Mapping[str, str | float] | None = fields.converted(_as_where, None, hash=False)
+    scatter: bool = fields.instance(bool, "true or false", True)
+    date_order: str | None = fields.choice(DATE_ORDERS, None)
 
     def read(self) -> Replay:
-        """The file's arrivals, counted from `origin`, or else from the earliest."""
-        text = read_text(self.path, MAX_BYTES)
-        # Counted first, so that a file past the limit is refused before any row is parsed.
-        if text.count("\n") > fields.MAX_ARRIVALS + _MAX_TITLE_ROWS:
-            raise ValidationError(f"{self.path}: above the limit of {fields.MAX_ARRIVALS:,} rows")
-        header, rows = self._split_header(split_rows(text, self.path))
-        header = header or self._commented_header(text)
-        first_row = next(rows)
-        index = self._find_column(header, first_row)
-        heading = header[index] if index < len(header) else ""
-        if self.column is None:
-            self._check_found(heading, first_row, index)
-        parser = _TimeParser(self.unit or _unit_in(heading))
-        width = len(header or first_row[1])
-        # Offsets from the first time are exact in 64 bits, where epoch seconds as floats are not.
-        offsets, first = array.array("q"), None
-        for line, cells in itertools.chain([first_row], rows):
-            try:
-                if len(cells) > width and any(cells[width:]):
-                    raise ValueError(
-                        f"{len(cells)} cells, where the top row has {width}; write decimals with "
-                        "a point, and quote text that holds a comma"
-                    )
-                time = parser.parse(cells[index] if index < len(cells) else "")
-                first = time if first is None else first
-                if abs(time - first) > fields.MAX_SECONDS * NS:
-                    raise ValueError(f"{cells[index]} is over 366 days from the first row's time")
-            except ValueError as error:
-                raise ValidationError(f"{self.path}, line {line}: {error}") from None
-            offsets.append(time - first)
-        times = np.frombuffer(offsets, np.int64)
-        start = int(times.min())
-        if self.origin is not None and first is not None:
-            start = self._parse_origin(parser, first + start) - first
-        unit = (
-            None if _ISO_TIME.match(first_row[1][index]) else self.unit or _unit_in(heading) or "s"
-        )
-        log = Log(path=os.fspath(self.path), rows=times.size, column=heading, unit=unit)
-        return Replay((times - start) / NS, self.speed, log=log)
+        """The file's arrivals, counted from `origin`, or else from its earliest row."""
+        with open_text(self.path, MAX_BYTES, fields.MAX_ARRIVALS) as text:
+            table = TableReader(text, self._is_time_heading)
+            time_index = self._time_column(table)
+            heading = table.headings[time_index]
+            unit = self.unit or unit_in(heading)
+            stamps = stamps_like(table.first[time_index], unit, self.date_order)
+            details = _Details(self, table, time_index)
+            for columns in table.columns({time_index, *details.indices}, _ROWS_AT_ONCE):
+                stamps.add(columns[time_index])
+                details.add(columns)
+            times = stamps.finish(None if self.origin is None else str(self.origin))
+            kept, lengths, counts = details.finish()
+            if counts is None:
+                times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
+            else:
+                times = scatter.counted_rows(times, kept, counts, self.scatter)
+                lengths = None if lengths is None else lengths.repeat(counts)
+                drawn = times.size * self.scatter
+            rows = int(kept.sum())
+            log = Log(file=self, rows=rows, column=heading, unit=stamps.unit, scattered=drawn)
+        return Replay(times / fields.NS, self.speed, lengths=lengths, log=log)
 
-    def _parse_origin(self, parser: "_TimeParser", earliest: int) -> int:
-        try:
-            origin = parser.parse(str(self.origin))
-        except ValueError as error:
-            raise ValidationError(f"origin: {error}") from None
-        if not 0 <= earliest - origin <= fields.MAX_SECONDS * NS:
-            raise fields.expected("origin", "a time up to 366 days before the first", self.origin)
-        return origin
-
-    def _split_header(self, rows: Iterator[_Row]) -> tuple[list[str], Iterator[_Row]]:
-        """Return the headings, which are none if data comes first, and the rows of data."""
-        top = list(itertools.islice(rows, _MAX_TITLE_ROWS))
-        is_data = [any(map(_LIKE_A_TIME.fullmatch, cells)) for _, cells in top]
-        # Rows of metadata above a header may hold numbers, so look for a known heading first.
-        headers = [
-            at
-            for at, (_, cells) in enumerate(top[:-1])
-            if not is_data[at]
-            and self._named_columns(cells)
-            and (is_data[at + 1] or not any(is_data[:at]))
-        ]
-        if not any(is_data):
-            where = f", line {top[-1][0]}" if top else ""
-            raise ValidationError(f"{self.path}{where}: expected seconds or ISO times, found none")
-        first = headers[0] + 1 if headers else is_data.index(True)
-        header = top[first - 1][1] if first else []
-        return header, itertools.chain(top[first:], rows)
-
-    def _commented_header(self, text: str) -> list[str]:
-        """NumPy's `savetxt` writes the headings, and so their units, as a comment."""
-        comment = re.match(r"#(.*)", text)
-        rows = split_rows(comment[1], self.path) if comment else ()
-        return next((cells for _, cells in rows if self._named_columns(cells)), [])
-
-    def _check_found(self, heading: str, first_row: _Row, index: int) -> None:
-        """Refuse a column that nobody chose, if it may hold something else."""
-        words, (line, cells) = set(_words(heading)), first_row
-        if words & _GAP_WORDS:
-            raise ValidationError(
-                f"{self.path}: {heading!r} looks like gaps between arrivals; give their running sum"
-            )
-        if words & _DURATION_WORDS:
-            raise ValidationError(
-                f"{self.path}: {heading!r} looks like how long requests took, not when they came; "
-                "set column to use it all the same"
-            )
-        if re.search(r":\d\d,\d{3} ", ",".join(cells[index : index + 2])):
-            raise ValidationError(
-                f"{self.path}, line {line}: {reprlib.repr(cells[index + 1])} may start with the "
-                "time's milliseconds; write them after a point, or set column if it does not"
-            )
-
-    def _named_columns(self, header: list[str]) -> list[int]:
+    def _is_time_heading(self, heading: str) -> bool:
         if isinstance(self.column, str):
-            wanted = _words(self.column)
-            return [index for index, cell in enumerate(header) if _words(cell) == wanted]
-        return [index for index, cell in enumerate(header) if _names_the_time(cell)]
+            return words(heading) == words(self.column)
+        found = {word for word in words(heading).split() if unit_in(word) is None}
+        if found == {"request", "time"}:  # In nginx's logs, it is how long the request took.
+            return False
+        return bool(found & _TIME_WORDS) and found <= _TIME_WORDS | _HARMLESS_WORDS
 
-    def _find_column(self, header: list[str], first_row: _Row) -> int:
-        line, cells = first_row
-        if isinstance(self.column, int):
-            if isinstance(self.column, bool) or not 1 <= self.column <= len(cells):
-                raise fields.expected("column", f"1 to {len(cells)}, or a heading", self.column)
-            return self.column - 1
-        candidates = self._named_columns(header)
-        filled = [index for index, cell in enumerate(cells) if cell]
-        dates = [index for index in filled if _ISO_TIME.match(cells[index])]
-        if self.column is None and candidates and not set(candidates) & set(dates):
-            candidates += dates  # Beside a date, a number called "time" may be a latency.
-        elif self.column is None and not candidates:
-            # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
-            is_split = re.search(r":\d\d,\d{3}\b", ",".join(cells)) and len(header) < len(cells)
-            candidates = filled if is_split or not dates else dates
-        if len(candidates) == 1:
-            return candidates[0]
-        if self.column is not None and not candidates and header:
-            hint = fields.nearest(self.column, header)
-            raise ValidationError(f"column: {self.path} has no heading {self.column!r}; {hint}")
-        raise ValidationError(
-            f"{self.path}, line {line}: cannot tell which of {reprlib.repr(header or cells)} is "
-            "the arrival time; set column to its heading, or to its number counted from 1"
-        )
-
-
-def _words(heading: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).casefold())
-
-
-def _names_the_time(heading: str) -> bool:
-    words = {word for word in _words(heading) if _unit_in(word) is None}
-    if words == {"request", "time"}:  # In nginx's logs, it is how long the request took.
-        return False
-    return bool(words & _TIME_WORDS) and words <= _TIME_WORDS | _HARMLESS_WORDS
-
-
-def _unit_in(heading: str) -> str | None:
-    words = " ".join(_words(heading))
-    return next(
-        (u for u, forms in _UNIT_WORDS.items() if re.search(rf"\b({forms})\b", words)), None
-    )
-
-
-class _TimeParser:
-    """Turns one column's cells into nanoseconds. They must all be written in the same form."""
-
-    def __init__(self, unit: str | None) -> None:
-        self._unit = unit
-        self._form: str | None = None
-        self._mark: str | None = None
-
-    def parse(self, cell: str) -> int:
-        if _NUMBER.fullmatch(cell):
-            form, time = "a number", self._number(cell)
-        elif _ISO_TIME.match(cell):
-            form, time = self._iso(cell)
-        else:
-            raise ValueError(
-                "expected a number such as 1.25, or an ISO time such as 2024-05-17T09:30:00.250, "
-                f"got {reprlib.repr(cell)}"
+    def _time_column(self, table: TableReader) -> int:
+        if self.column is not None:
+            return _find(table, "column", self.column)
+        named = [i for i, heading in enumerate(table.headings) if self._is_time_heading(heading)]
+        dates = [index for index, cell in enumerate(table.first) if is_date(cell)]
+        # Beside a date, a number called "time" may be a latency.
+        found = named if set(named) & set(dates) else named + dates
+        found = found or [index for index, cell in enumerate(table.first) if cell]
+        if len(found) != 1:
+            choices = reprlib.repr(table.headings if any(table.headings) else table.first)
+            raise ValidationError(
+                f"line {table.first_line}: cannot tell which of {choices} is the arrival time; "
+                "set column to its heading, or to its number counted from 1"
             )
-        if form != self._form:
-            if self._form is not None:
-                raise ValueError(f"expected {self._form} like the first row, got {form}: {cell}")
-            self._form = form
-        return time
+        # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
+        split = r":\d\d\n\d{3} " if any(table.headings) else r":\d\d\n\d{3}\b"
+        if re.search(split, "\n".join(pair := table.first[found[0] :][:2])):
+            raise ValidationError(
+                f"line {table.first_line}: {reprlib.repr(pair[1])} may start with the time's "
+                "milliseconds; write them after a point, or set column if it does not"
+            )
+        heading = table.headings[found[0]]
+        for pattern, looks in _NOT_ARRIVALS.items():
+            if re.search(pattern, words(heading)):
+                raise ValidationError(f"{heading!r} looks like {looks}")
+        return found[0]
 
-    def _number(self, cell: str) -> int:
-        if self._mark is None or self._mark not in cell:
-            self._note_mark(cell)
-        value = decimal.Decimal(cell.replace(",", "."))
-        if self._unit is None and abs(value) >= _MAX_PLAIN_SECONDS:
-            raise ValueError(f'{cell} is too large for seconds; set unit to "ms", "us" or "ns"')
-        return round(value * _UNITS[self._unit or "s"])
 
-    def _note_mark(self, cell: str) -> None:
-        """A column has one decimal mark. A comma is one only if it cannot be grouping thousands."""
-        mark = "," if "," in cell else "." if "." in cell else None
-        if mark and (self._mark or _THOUSANDS.fullmatch(cell)):
-            raise ValueError(f"{cell} is ambiguous; write decimals with a point, and no thousands")
-        self._mark = self._mark or mark
+def _find(table: TableReader, key: str, column: str | int) -> int:
+    if isinstance(column, int):
+        return fields.as_count(column, key, 1, len(table.headings)) - 1
+    if not (found := table.find(column)):
+        hint = fields.nearest(column, table.headings)
+        raise ValidationError(f"{key}: there is no heading {column!r}; {hint}")
+    if len(found) > 1:
+        raise ValidationError(f"{key}: several columns are headed {column!r}; give its number")
+    return found[0]
 
-    @staticmethod
-    def _iso(cell: str) -> tuple[str, int]:
+
+class _Details:
+    """Gathers what rows say besides their times: which are kept, their lengths and their counts."""
+
+    def __init__(self, file: ArrivalFile, table: TableReader, time_index: int) -> None:
+        self._where = file.where or {}
+        self._tests = [
+            (_find(table, "where", heading), _equals(value))
+            for heading, value in self._where.items()
+        ]
+        named = {"length": file.length_column, "count": file.count_column}
+        self._numbers = {
+            what: (_find(table, f"{what}_column", column), Numbers(f"a whole {what} of 0 or more"))
+            for what, column in named.items()
+            if column is not None and column is not False
+        }
+        self.indices = {index for index, _ in [*self._tests, *self._numbers.values()]}
+        self._parts: dict[str, list[Array]] = {what: [] for what in ("kept", *self._numbers)}
+        for index, heading in enumerate(table.headings if file.count_column is None else ()):
+            if index not in {time_index, *self.indices} and _COUNTS.search(words(heading)):
+                raise ValidationError(
+                    f"{heading!r} looks like a count of requests; set count_column to it if a row "
+                    "stands for that many, or to false if each row is one request"
+                )
+
+    def add(self, columns: dict[int, Column]) -> None:
+        kept = np.ones(len(next(iter(columns.values())).cells), bool)
+        for index, equals in self._tests:
+            kept &= list(map(equals, columns[index].cells))
+        self._parts["kept"].append(kept)
+        for what, (index, numbers) in self._numbers.items():
+            column = columns[index].only(kept.tolist()) if self._tests else columns[index]
+            self._parts[what].append(np.array(numbers.read_whole(column, 0), np.int32))
+
+    def finish(self) -> tuple[Array, Array | None, Array | None]:
+        whole = {what: np.concatenate(parts) for what, parts in self._parts.items()}
+        if not whole["kept"].any():
+            raise ValidationError(f"where: no row has {self._where}")
+        return whole["kept"], whole.get("length"), whole.get("count")
+
+
+def _equals(value: str | float) -> Callable[[str], bool]:
+    """A test of cells. Text is equal in any letter case, and a number in any spelling."""
+    wanted = folded(str(value).strip())
+    is_number = not isinstance(value, str | bool)
+
+    @functools.lru_cache(1024)
+    def equals(cell: str) -> bool:
         try:
-            moment = datetime.datetime.fromisoformat(cell.upper())
-        except ValueError:
-            raise ValueError(f"{reprlib.repr(cell)} is not a valid ISO time") from None
-        offset = moment.utcoffset()
-        since = moment.replace(tzinfo=None) - _EPOCH - (offset or datetime.timedelta())
-        form = "a time without a UTC offset" if offset is None else "a time with a UTC offset"
-        return form, since // _MICROSECOND * 1000
+            return (
+                decimal.Decimal(cell) == decimal.Decimal(wanted)
+                if is_number
+                else folded(cell) == wanted
+            )
+        except decimal.InvalidOperation:
+            return False
+
+    return equals

@@ -103,18 +103,22 @@ def _as_lengths(lengths: Any, name: str) -> Array:
 
 @attrs.frozen(kw_only=True)
 class Log:
-    """What was found in an arrival file.
+    """What was found in `file`, an `ArrivalFile`.
 
     `rows` counts those that were kept. `column` is the heading of the times, if they had one.
     `unit` is that of their numbers, or None for dates. `scattered` counts the arrivals whose
     exact time was drawn.
     """
 
-    path: str
+    file: Any
     rows: int
     column: str
     unit: str | None
-    scattered: int = 0
+    scattered: int
+
+    @property
+    def path(self) -> str:
+        return str(self.file.path)
 
 
 @attrs.frozen

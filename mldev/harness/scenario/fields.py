@@ -1,16 +1,17 @@
 """The limits on scenarios, and the attrs fields that check one value each."""
 
+import contextlib
 import difflib
 import functools
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
 from mldev.arguments import NS_PER_SECOND, as_number
-from mldev.errors import ValidationError
+from mldev.errors import ModelError, ValidationError
 
 NS = NS_PER_SECOND
 
@@ -43,6 +44,27 @@ def nearest(word: object, known: Iterable[str]) -> str:
     if close:
         return f"did you mean {close[0]!r}?"
     return f"expected one of {', '.join(map(repr, known[:20]))}"
+
+
+def join(place: str, key: str) -> str:
+    return f"{place}.{key}" if place else key
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Put `place` in front of what the block raises. Messages start with a field, if any."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{place}.source: {error}") from error
+    except ValidationError as error:
+        field = str(error).partition(": ")[0].partition("[")[0]
+        is_field = field.isidentifier() or not place
+        raise ValidationError(
+            join(place, str(error)) if is_field else f"{place}: {error}"
+        ) from None
+    except OSError as error:
+        raise ValidationError(f"{place}: {error.filename}: {error.strerror}") from None
 
 
 def converted(convert: Callable[[Any, str], Any], default: Any, **options: Any) -> Any:
@@ -107,12 +129,12 @@ def choice(words: Iterable[str], default: Any = attrs.NOTHING) -> Any:
     return attrs.field(default=default, validator=validate)
 
 
+def as_tuple(values: Any, name: str, kind: Any, what: str) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(v, kind) for v in values):
+        raise expected(name, f"a list of {what}", values)
+    return tuple(values)
+
+
 def several(kind: Any, what: str, default: Any = attrs.NOTHING) -> Any:
     """A field that takes a list or tuple of `kind`, and holds a tuple."""
-
-    def convert(values: Any, name: str) -> tuple[Any, ...]:
-        if not isinstance(values, list | tuple) or not all(isinstance(v, kind) for v in values):
-            raise expected(name, f"a list of {what}", values)
-        return tuple(values)
-
-    return converted(convert, default)
+    return converted(functools.partial(as_tuple, kind=kind, what=what), default)

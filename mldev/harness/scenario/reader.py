@@ -1,11 +1,10 @@
 """Reading a scenario file. The classes check the values, and this adds each one's place."""
 
-import contextlib
 import inspect
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,10 +12,14 @@ import attrs
 
 from mldev import faults
 from mldev.arguments import NOT_A_KEY
-from mldev.errors import ModelError, ValidationError
+from mldev.errors import ValidationError
+from mldev.files.tables import open_text
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrival_files import ArrivalFile
 from mldev.harness.scenario.arrivals import ClosedLoop, Constant, OnOff, Poisson, Replay
+from mldev.harness.scenario.fields import join
+from mldev.harness.scenario.fields import placed as placed
+from mldev.harness.scenario.settings import apply_settings
 from mldev.harness.scenario.specs import (
     VERSION,
     DeviceSpec,
@@ -26,7 +29,6 @@ from mldev.harness.scenario.specs import (
     Stream,
 )
 from mldev.timing import Linear, Roofline, Table
-from mldev.timing.csv_rows import read_text
 
 BUILT_IN = Path(__file__).with_name("built_in.toml")
 
@@ -48,29 +50,41 @@ _FAULTS = {
 
 
 def read_scenario(
-    path: str | os.PathLike[str], outputs: Collection[Path] = (), **overrides: Any
+    path: str | os.PathLike[str],
+    outputs: Collection[Path] = (),
+    *,
+    settings: Mapping[str, Any] | None = None,
+    **overrides: Any,
 ) -> Scenario:
-    """Read a TOML scenario, with the tables and arrival files that it names.
+    """Read a TOML scenario, with the tables and logs that it names.
 
-    `overrides` replace its top-level keys. `outputs` are files that the caller will write, which
-    it must not name. Raises `ValidationError` with the place of a mistake.
+    `settings` are as for `with_settings`, and `overrides` replace top-level keys. Both apply
+    before the logs are read and the whole is checked, so they can supply what the file lacks.
+    `outputs` are files that the caller will write, which it must not name. Raises
+    `ValidationError` with the place of a mistake.
     """
-    text = read_text(path, fields.MAX_FILE_BYTES)
+    with open_text(path, fields.MAX_FILE_BYTES) as text:
+        table = {"name": Path(path).stem} | _parse(text.read()) | overrides
+        keys = _File(Path(path).parent, outputs).scenario_keys(table)
+    keys = apply_settings(keys, settings or {}) | {key: keys[key] for key in overrides}
+    try:
+        return Scenario(**keys)
+    except ValidationError as error:
+        raise ValidationError(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
     # The memory that tomllib takes grows with the square of a key's parts.
     if re.search(r"(?:\.[^.,=\n]++){200}", text):
-        raise ValidationError(f"{path}: a dotted key is above the limit of 200 parts")
+        raise ValidationError("a dotted key is above the limit of 200 parts")
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValidationError(f"{path}: not valid TOML: {error}") from None
-    try:
-        # First, because a later version's keys would otherwise look like spelling mistakes.
-        if table.get("version", VERSION) != VERSION:
-            raise fields.expected("version", f"{VERSION}, which this mldev reads", table["version"])
-        file = _File(Path(path).parent, outputs)
-        return file.scenario({"name": Path(path).stem} | table | overrides)
-    except ValidationError as error:
-        raise ValidationError(f"{path}: {error}") from None
+        raise ValidationError(f"not valid TOML: {error}") from None
+    # First, because a later version's keys would otherwise look like spelling mistakes.
+    if table.get("version", VERSION) != VERSION:
+        raise fields.expected("version", f"{VERSION}, which this mldev reads", table["version"])
+    return table
 
 
 def as_scenario(scenario: Scenario | str | os.PathLike[str]) -> Scenario:
@@ -81,35 +95,14 @@ def as_scenario(scenario: Scenario | str | os.PathLike[str]) -> Scenario:
     return read_scenario(scenario)
 
 
-def join(place: str, key: str) -> str:
-    return f"{place}.{key}" if place else key
-
-
-@contextlib.contextmanager
-def placed(place: str) -> Iterator[None]:
-    """Put `place` in front of what the block raises. Messages start with a field, if any."""
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{place}.source: {error}") from error
-    except ValidationError as error:
-        field = str(error).partition(": ")[0].partition("[")[0]
-        is_field = field.isidentifier() or not place
-        raise ValidationError(
-            join(place, str(error)) if is_field else f"{place}: {error}"
-        ) from None
-    except OSError as error:
-        raise ValidationError(f"{place}: {error.filename}: {error.strerror}") from None
-
-
 def _as_table(value: Any, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise fields.expected(place, "a table such as { key = value }", value)
     return value
 
 
-def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
-    """Call `make` with a table's keys as keywords, after passing some through their readers."""
+def _keywords(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
+    """All of `make`'s keywords: a table's keys, some passed through readers, and the defaults."""
     table, parameters = _as_table(value, place), dict(inspect.signature(make).parameters)
     for field in attrs.fields(make) if isinstance(make, type) else ():
         if field.metadata == NOT_A_KEY:
@@ -124,8 +117,13 @@ def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader)
     nested = {
         key: read(table[key], join(place, key)) for key, read in readers.items() if key in table
     }
+    return {key: parameter.default for key, parameter in parameters.items()} | table | nested
+
+
+def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
+    keywords = _keywords(make, value, place, **readers)
     with placed(place):
-        return make(**table | nested)
+        return make(**keywords)
 
 
 def _split_kind(kinds: Mapping[str, Any], value: Any, place: str) -> tuple[Any, dict[str, Any]]:
@@ -140,10 +138,10 @@ def _split_kind(kinds: Mapping[str, Any], value: Any, place: str) -> tuple[Any, 
 
 
 def _each(read: _Reader) -> _Reader:
-    def read_all(values: Any, place: str) -> list[Any]:
+    def read_all(values: Any, place: str) -> tuple[Any, ...]:
         if not isinstance(values, list):
             raise fields.expected(place, f"a list; head each one with [[{place}]]", values)
-        return [read(value, f"{place}[{index}]") for index, value in enumerate(values)]
+        return tuple(read(value, f"{place}[{index}]") for index, value in enumerate(values))
 
     return read_all
 
@@ -164,10 +162,9 @@ class _File:
     def __init__(self, folder: Path, outputs: Collection[Path]) -> None:
         self._outputs = {output.resolve() for output in outputs}
         self._folder = folder.absolute()
-        self._arrivals_read = 0
 
-    def scenario(self, table: dict[str, Any]) -> Scenario:
-        scenario: Scenario = _build(
+    def scenario_keys(self, table: dict[str, Any]) -> Any:
+        return _keywords(
             Scenario,
             table,
             "",
@@ -176,7 +173,6 @@ class _File:
             streams=_each(self._stream),
             faults=_each(_fault),
         )
-        return scenario
 
     def _model(self, value: Any, place: str) -> Any:
         timings = dict.fromkeys(("timing", "transfer_in", "transfer_out"), self._timing)
@@ -199,15 +195,9 @@ class _File:
 
     def _arrivals(self, value: Any, place: str) -> Any:
         kind, table = _split_kind(_ARRIVALS, value, place)
-        if kind is not Replay or "times" in table:
-            return _build(kind, table, place)
-        file: ArrivalFile = _build(ArrivalFile, table, place, path=self._path)
-        with placed(place):
-            replay = file.read()
-            self._arrivals_read += replay.times.size
-            if self._arrivals_read > fields.MAX_ARRIVALS:
-                raise ValidationError(f"path: above {fields.MAX_ARRIVALS:,} rows in all files")
-        return replay
+        if kind is Replay and "times" not in table:
+            return _build(ArrivalFile, table, place, path=self._path)
+        return _build(kind, table, place)
 
     def _inputs(self, value: Any, place: str) -> list[Path]:
         return [self._path(name, place) for name in (value if isinstance(value, list) else [value])]

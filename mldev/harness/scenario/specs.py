@@ -20,6 +20,7 @@ from mldev.errors import ValidationError
 from mldev.faults import Fault, Hang
 from mldev.graph import Graph
 from mldev.harness.scenario import fields
+from mldev.harness.scenario.arrival_files import ArrivalFile
 from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Replay
 from mldev.tensor import Array
 from mldev.timing import Table, Timing
@@ -156,7 +157,8 @@ class Stream:
     """
 
     model: str = fields.instance(str, "a model's name")
-    arrivals: Arrivals = fields.instance(Arrivals, "arrivals such as Poisson(rate)")
+    # An `ArrivalFile` waits here, where settings can change it, until a `Scenario` reads it.
+    arrivals: Arrivals = fields.instance(Arrivals | ArrivalFile, "arrivals such as Poisson(rate)")
     name: str | None = fields.instance(str, "text", None)
     queue_pair: int = fields.count(0, _LIMITS.max_queue_pairs - 1, 0)
     burst: int = fields.count(1, fields.MAX_BURST, 1)
@@ -169,6 +171,28 @@ class Stream:
         has_lengths = isinstance(self.arrivals, Replay) and self.arrivals.lengths is not None
         if has_lengths and self.length is not None:
             raise ValidationError("length: the replay has lengths of its own; give only one")
+
+
+def _as_streams(streams: Any, name: str) -> tuple[Stream, ...]:
+    read, arrivals = list(fields.as_tuple(streams, name, Stream, "Stream")), 0
+    for index, stream in enumerate(read):
+        if isinstance(stream.arrivals, ArrivalFile):
+            with fields.placed(f"{name}[{index}].arrivals"):
+                replay = stream.arrivals.read()
+                if (arrivals := arrivals + replay.times.size) > fields.MAX_ARRIVALS:
+                    raise ValidationError(f"path: above {fields.MAX_ARRIVALS:,} rows in all files")
+            with fields.placed(f"{name}[{index}]"):
+                read[index] = attrs.evolve(stream, arrivals=replay)
+    return tuple(read)
+
+
+def name_streams(streams: Sequence[Stream]) -> list[str]:
+    names = [stream.name or stream.model for stream in streams]
+    uses = Counter(names)
+    return [
+        name if stream.name or uses[name] == 1 else f"{name}#{index}"
+        for index, (name, stream) in enumerate(zip(names, streams, strict=True))
+    ]
 
 
 @attrs.frozen(kw_only=True)
@@ -188,7 +212,7 @@ class Scenario:
     replications: int = fields.count(1, fields.MAX_REPLICATIONS, 1)
     device: DeviceSpec = fields.instance(DeviceSpec, "a DeviceSpec", DeviceSpec())
     models: tuple[ModelSpec, ...] = fields.several(ModelSpec, "ModelSpec")
-    streams: tuple[Stream, ...] = fields.several(Stream, "Stream")
+    streams: tuple[Stream, ...] = fields.converted(_as_streams, attrs.NOTHING)
     faults: tuple[Fault, ...] = fields.several(Fault, "fault rules", ())
 
     def __attrs_post_init__(self) -> None:
@@ -210,12 +234,7 @@ class Scenario:
     @property
     def stream_names(self) -> list[str]:
         """A stream with no name takes its model's, numbered if others have that too."""
-        names = [stream.name or stream.model for stream in self.streams]
-        uses = Counter(names)
-        return [
-            name if stream.name or uses[name] == 1 else f"{name}#{index}"
-            for index, (name, stream) in enumerate(zip(names, self.streams, strict=True))
-        ]
+        return name_streams(self.streams)
 
     @property
     def expected_ops(self) -> float:

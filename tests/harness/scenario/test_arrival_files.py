@@ -1,15 +1,21 @@
+import gzip
 import re
 
+import numpy as np
 import pytest
 
-from mldev import ValidationError
+from mldev import ValidationError, harness
 from mldev.harness import ArrivalFile
 from mldev.harness.scenario import fields
 from support.scenarios import write
 
 
+def replay(folder, text, **options):
+    return ArrivalFile(write(folder, text, "log.csv"), **options).read()
+
+
 def read(folder, text, **options):
-    return ArrivalFile(write(folder, text, "log.csv"), **options).read().times.tolist()
+    return replay(folder, text, **options).times.tolist()
 
 
 @pytest.mark.parametrize(
@@ -34,6 +40,11 @@ def read(folder, text, **options):
         "# size,time [millisec]\n4,0\n4,250\n4,1500\n",
         "at,request_time\n2024-05-17T09:30:00,3\n2024-05-17T09:30:00.25,1\n20240517T093001.5,2\n",
         "time,response time\n0,3\n0.25,1\n1.5,2\n",
+        "time,size\nms,bytes\n0,1\ntime,size\n250,1\n1500,1\n",
+        "id;time (us)\n1;0,0\n2;250.000,0\n3;1 500 000\n",
+        'ts,text\n0,"two\nlines"\n0.25,5" disk\n1.5,x\n',
+        '{"ts": 1715938200.000000001}\n\n{"a": [1], "ts": 1715938200.250000001}\n'
+        '{"ts": "1715938201.500000001"}',
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -41,7 +52,7 @@ def test_files_as_people_save_them(tmp_path, text):
 
 
 def test_options(tmp_path):
-    table = "sent,done\n2,5\n3,9\n"
+    table = "sent,done\n2,5.5\n3,9.5\n"
     assert read(tmp_path, table, column="Done") == read(tmp_path, table, column=2) == [0, 4]
     assert read(tmp_path, table, column=1, unit="ms", origin=0) == [0.002, 0.003]
     assert read(tmp_path, "Time (days)\n1\n1.5\n") == [0, 43_200]
@@ -52,25 +63,42 @@ def test_options(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("time\n1\nsoon\n2\n", "line 3: expected a number such as 1.25, or an ISO time"),
+        ("time\n1\nsoon\n2\n", "line 3: expected a number such as 1.25, or a date and time"),
         ("time\nsoon\n1\n2\n", "line 2: expected a number"),
         ("time\n1\nnan\n", "line 3: expected a number"),
         ("id,time\n1,1\n2,\n", "line 3: expected a number"),
-        ("17/05/2024 09:30\n", "line 1: expected a number"),
-        ("time\n2024-13-01T00:00\n", "line 2: '2024-13-01T00:00' is not a valid ISO time"),
+        ("time\n09:30:03\n", "line 2: expected a whole date"),
+        ("May 17 09:30:03\n", "line 1: expected a whole date"),
+        ("17/05/2024 09:30\n05/18/2024 09:30\n", "line 2: expected a whole date, with one order"),
+        ("01/02/2024 09:30\n02/02/2024 09:30\n", "set date_order to 'dmy' or 'mdy'"),
+        ("24/05/17 09:30\n24/05/18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
+        ("17 May 2024 09:30\n17 May 2026 09:30\n", "line 2: expected a time within 366 days"),
+        ("17 May 2024 13:30 PM\n", "line 1: expected a number such as 1.25, or a date"),
+        ("31.3.2024 1:59 CET\n31.3.2024 3:00 CEST\n", "line 2: expected the first row's time zone"),
+        ("time\n0\n40\n", "the times are all whole, so they may not be seconds; set unit"),
+        ("time\n0.0\n40.0\n", "the times are all whole"),
+        ("time\n45429.39\n45430.1\n", "the times look like a spreadsheet's days"),
+        ("time,Requests\n0.5,3\n", "'Requests' looks like a count of requests; set count_column"),
+        ('ts,text\n0.5,"a\n1,b\n2,c\n', "line 2 or later: unexpected end of data"),
+        ('ts,text\n0.5,"a\nb"\nsoon,c\n', "line 4: expected a number"),
+        ('{"ts": 0.5}\n{"ts": 1', "line 2: expected a JSON object on each line"),
+        ('{"ts": 0.5}\n{"ts": null}', "line 2: expected a number"),
+        ('[{"ts": 0.5}]', "line 1: expected a JSON object on each line"),
+        ("0.5\n1e999999\n", "line 2: expected a number"),
+        ("time\n2024-13-01T00:00\n", "line 2: expected a whole date"),
         ("2024-05-17T09:30Z\n2024-05-17T09:31\n", "line 2: expected a time with a UTC offset"),
-        ("1\n2024-05-17T09:31\n", "line 2: expected a number like the first row"),
+        ("1\n2024-05-17T09:31\n", "line 2: expected a number"),
         ("time\n0,5\n1,5\n", "line 2: 2 cells, where the top row has 1"),
         ("0\n0,5\n1,5\n", "line 2: 2 cells"),
         ("0,5\n1,5\n", "line 1: cannot tell which"),
-        ("id;time\n1;1.200\n2;1,5\n", "line 3: 1,5 is ambiguous"),
-        ('time\n"1,200"\n', "line 2: 1,200 is ambiguous"),
-        ("2024-05-17 09:30:00,250\n2024-05-17 09:30:01,500\n", "line 1: cannot tell"),
+        ("id;time\n1;1,5\n2;1.25\n", "with a decimal comma as in other rows, got '1.25'"),
+        ('time\n"1,200"\n', "line 2: expected a decimal point and no thousands separator"),
+        ("2024-05-17 09:30:00,250\n2024-05-17 09:30:01,500\n", "line 1: '250' may start with"),
         ("a,b\n1,2\n", "line 2: cannot tell which of ['a', 'b'] is the arrival time; set column"),
         ("id,response time\n1,2\n", "line 2: cannot tell which"),
-        ("1715938200000\n", 'line 1: 1715938200000 is too large for seconds; set unit to "ms"'),
-        ("0\n1715938200\n", "line 2: 1715938200 is over 366 days"),
-        ("time\n", "line 1: expected seconds or ISO times, found none"),
+        ("1715938200000\n", "the times are too large for epoch seconds"),
+        ("0\n1715938200\n", "line 2: expected a time within 366 days"),
+        ("time\n", "found none"),
         ("interval_us\n100\n", "'interval_us' looks like gaps between arrivals"),
         ("", "found none"),
         ("latency_ms\n5\n7\n", "'latency_ms' looks like how long requests took"),
@@ -87,11 +115,158 @@ def test_a_doubtful_file_is_refused_by_line(tmp_path, text, message):
 def test_an_unknown_column_and_a_late_origin(tmp_path):
     with pytest.raises(ValidationError, match="no heading 'snt'; did you mean 'sent'"):
         read(tmp_path, "sent,done\n2,5\n", column="snt")
-    with pytest.raises(ValidationError, match="origin: expected a time up to 366 days before"):
-        read(tmp_path, "2\n", origin=3)
+    with pytest.raises(ValidationError, match="origin: expected a time before the earliest"):
+        read(tmp_path, "2.5\n", origin=3)
 
 
 def test_too_many_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(fields, "MAX_ARRIVALS", 100)
     with pytest.raises(ValidationError, match="above the limit of 100 rows"):
         read(tmp_path, "1\n" * 1000)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y/%m/%d %H:%M:%S",
+        "%d/%m/%Y %H:%M:%S",
+        "%m/%d/%Y %I:%M:%S %p",
+        "%m/%d/%y %H:%M:%S",
+        "%d.%m.%Y %H:%M:%S",
+        "%d-%b-%Y %H:%M:%S",
+        '"%B %d, %Y %I:%M:%S %p"',
+        '"%a, %d %b %Y %H:%M:%S GMT"',
+        "[%d/%b/%Y:%H:%M:%S +0200]",
+        "%a %b %d %H:%M:%S %Y",
+        "%Y-%m-%d %H:%M:%S UTC",
+        "%Y-%m-%dT%H:%M:%S.%f+01:00",
+    ],
+)
+def test_a_file_has_one_order_of_day_and_month(tmp_path, form):
+    """The first 12 days could be read either way, and many rows pass before the 13th."""
+    seconds = np.arange(0, 35 * 86_400, 211)
+    moments = (np.datetime64("2024-02-01T00:00:00") + seconds).tolist()
+    assert read(tmp_path, "\n".join(m.strftime(form) for m in moments)) == seconds.tolist()
+
+
+def test_dates_that_could_be_read_two_ways(tmp_path):
+    text = "01/02/2024 23:59\n02/02/2024 0:00\n"
+    assert read(tmp_path, text, date_order="dmy") == [0, 60]
+    assert read(tmp_path, text, date_order="mdy") == [0, 30 * 86_400 + 60]
+    assert read(tmp_path, text.replace("/", ".")) == [0, 60]
+    assert read(tmp_path, text, date_order="dmy", origin="2024-02-01T23:00") == [3540, 3600]
+    # Within one day the order makes no difference.
+    assert read(tmp_path, "01/02/2024 9:30\n01/02/2024 9:31\n") == [0, 60]
+
+
+def test_whole_numbers_need_a_unit_unless_they_are_epoch_seconds(tmp_path):
+    assert (
+        read(tmp_path, "0\n40\n", unit="s") == read(tmp_path, "1715938200\n1715938240") == [0, 40]
+    )
+    assert read(tmp_path, "45429.25\n45429.5\n", unit="d") == [0, 21_600]
+
+
+@pytest.mark.parametrize(
+    ("heading", "first", "second", "tick"),
+    [
+        ("time_s", "7", "8", 1),
+        ("time_ms", "7", "8", 1e-3),
+        ("time", "7.5", "7.51", 0.01),
+        ("time", "2024-05-17T09:30", "2024-05-17T09:31", 60),
+        ("time", "2024-05-17T09:30:00+02:00", "2024-05-17T09:30:01+02:00", 1),
+        ("time", "2024-05-17T09:30:00", "2024-05-17T09:30:00.001", 1e-3),
+        ("time", "5/17/2024 9:30", "5/17/2024 9:31", 60),
+    ],
+)
+def test_shared_stamps_are_scattered_over_the_last_digit(tmp_path, heading, first, second, tick):
+    rows = [f"{second},5000", *(f"{first},{index}" for index in range(5000))]
+    text = "\n".join([f"{heading},size", *rows])
+    found = replay(tmp_path, text, length_column="size")
+    assert found.lengths.tolist() == list(range(5001))
+    assert found.times[-1] == tick
+    quartiles = np.quantile(found.times[:-1] / tick, [0, 0.25, 0.5, 0.75, 1])
+    assert quartiles == pytest.approx([0, 0.25, 0.5, 0.75, 1], abs=0.03)
+    assert (found.log.rows, found.log.scattered) == (5001, 5000)
+    assert found == replay(tmp_path, text, length_column=2)
+    assert read(tmp_path, text, scatter=False) == [0] * 5000 + [tick]
+
+
+def test_streams_cut_from_a_log_stay_aligned_and_add_up(tmp_path):
+    text = "time_s,Model,status,size\n3,small,200,n/a\n5,large,200,7\n5,small,200,\n"
+    text += "6,Large,200.0,8\n6,large,500,9\n9,large,200,10\n"
+    large = replay(tmp_path, text, where={"model": "large", "status": 200}, length_column="size")
+    assert (np.floor(large.times).tolist(), large.lengths.tolist()) == ([2, 3, 6], [7, 8, 10])
+    parts = [read(tmp_path, text, where={"Model": model}) for model in ("small", "large")]
+    assert sorted(parts[0] + parts[1]) == read(tmp_path, text)
+    with pytest.raises(ValidationError, match="where: no row has"):
+        read(tmp_path, text, where={"Model": "huge"})
+    with pytest.raises(ValidationError, match="line 2: expected a whole length"):
+        read(tmp_path, text, length_column="size")
+
+
+def test_a_row_may_stand_for_many_ops(tmp_path):
+    text = 'time_min,count,size\n1,0,5\n0,"1,200",4\n3,3000,6\n'
+    found = replay(tmp_path, text, count_column="count", length_column="size")
+    per_minute = np.bincount(found.times.astype(int) // 60)
+    assert per_minute[:3].tolist() == [1200, 0, 0]
+    assert per_minute[3:] == pytest.approx([1500, 1500], rel=0.06)
+    assert found.lengths.tolist() == [4] * 1200 + [6] * 3000
+    assert read(tmp_path, text, count_column=False) == [0, 60, 180]
+    assert read(tmp_path, text, count_column=2, scatter=False) == [0] * 1200 + [180] * 3000
+
+
+@pytest.mark.parametrize(
+    ("rows", "per_ten_seconds"),
+    [
+        ("0,a,50\n0,b,50\n10,b,50\n20,a,50\n20,b,50", [50, 0, 50]),
+        ("0,a,50\n1,b,50\n10,a,50\n11,b,50", [50, 50]),
+    ],
+    ids=["zeros left out", "sampled apart"],
+)
+def test_the_periods_of_one_series_among_several(tmp_path, rows, per_ten_seconds):
+    text = f"time_s,series,n\n{rows}"
+    a, b = (replay(tmp_path, text, count_column="n", where={"series": s}).times for s in "ab")
+    assert np.bincount(a.astype(int) // 10).tolist() == per_ten_seconds
+    assert max(a[a < 10]) > 5
+    assert not set(a) & set(b)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("0,2.5\n1,3", "line 2: expected a whole count"),
+        ("0,-1\n1,3", "line 2: expected a whole count"),
+        ("0,5", "one time stamp does not say how long"),
+        ("0,0\n1,0", "count_column: expected 1 to 10,000,000 ops in all, got 0"),
+        ("0,2000000000\n1,2000000000", "ops in all, got 4000000000"),
+    ],
+)
+def test_bad_counts(tmp_path, rows, message):
+    with pytest.raises(ValidationError, match=message):
+        read(tmp_path, f"time_s,count\n{rows}", count_column="count")
+
+
+@pytest.mark.parametrize("text", [b"ts,n\n0.5,7\n1,8", b'{"ts":0.5,"n":7}\n{"ts":1,"n":8}'])
+def test_gzip(tmp_path, text):
+    (path := tmp_path / "log").write_bytes(gzip.compress(text))
+    assert ArrivalFile(path, length_column="n").read() == harness.Replay([0, 0.5], lengths=[7, 8])
+    path.write_bytes(gzip.compress(text)[:-9])
+    with pytest.raises(ValidationError, match="not a whole gzip file"):
+        ArrivalFile(path).read()
+
+
+def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path):
+    write(tmp_path, "time,Model,size\n0,a,5\n2000,b,6\n4000,b,7\n", "log.csv")
+    path = write(
+        tmp_path,
+        """models = [{ name = "m", timing = { kind = "linear" } }]
+        streams = [{ model = "m", arrivals = { kind = "replay", path = "log.csv" } }]""",
+    )
+    with pytest.raises(ValidationError, match=r"streams\[0\].arrivals: .*log.csv: .*set unit"):
+        harness.read_scenario(path)
+    scenario = harness.read_scenario(path, settings={"unit": "ms", "speed": 2})
+    assert (scenario.end, scenario.streams[0].arrivals.log.unit) == (pytest.approx(2), "ms")
+    cut = harness.with_settings(scenario, {"where.Model": "b", "length_column": "size"})
+    assert cut.streams[0].arrivals == harness.Replay([2, 4], speed=2, lengths=[6, 7])
+    (tmp_path / "log.csv").unlink()  # A plan changes the speed at every point.
+    assert harness.with_settings(cut, {"speed": 4}).end == pytest.approx(1)

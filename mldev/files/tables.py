@@ -1,0 +1,219 @@
+"""Reading a user's table, in CSV or JSON Lines and perhaps gzipped, some rows at a time."""
+
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import reprlib
+import statistics
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from mldev.errors import ValidationError
+from mldev.files.cells import Column, is_data, unit_in, words
+
+MAX_LINE = 8 << 20
+
+_Row: TypeAlias = tuple[int, list[Any]]
+# The header is looked for in this many rows.
+_TOP = 50
+# "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
+_COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
+
+
+@contextlib.contextmanager
+def open_text(
+    path: str | os.PathLike[str], max_bytes: int, max_rows: int | None = None
+) -> Iterator[io.TextIOWrapper]:
+    """Open a UTF-8 file, gzipped or not. A `ValidationError` in the block gets its name."""
+    try:
+        with open(path, "rb") as file:
+            # A pipe cannot be read twice.
+            data: Any = file if file.seekable() else io.BytesIO(file.read(max_bytes + 1))
+            is_gzip = data.read(2) == b"\x1f\x8b"
+            data.seek(0)
+            data = gzip.open(data) if is_gzip else data  # noqa: SIM115
+            with io.TextIOWrapper(data, "utf-8-sig") as text:
+                _check_limits(text, data.tell, max_bytes, max_rows)
+                text.seek(0)
+                yield text
+    except UnicodeDecodeError:
+        raise ValidationError(f"{path}: expected UTF-8 text; save it as UTF-8") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValidationError(f"{path}: not a whole gzip file: {error}") from None
+    except ValidationError as error:
+        raise ValidationError(f"{path}: {error}") from None
+
+
+def _check_limits(
+    text: io.TextIOWrapper, bytes_read: Callable[[], int], max_bytes: int, max_rows: int | None
+) -> None:
+    """A quick first pass, so that a file past a limit is refused before any row is parsed."""
+    lines = 0
+    while block := text.read(1 << 16) + text.readline(MAX_LINE):
+        lines += block.count("\n")
+        if bytes_read() > max_bytes:
+            raise ValidationError(f"the file is above the limit of {max_bytes >> 20:,} MiB")
+        if len(block) - block.rfind("\n", 0, -1) > MAX_LINE:
+            raise ValidationError(f"a line is above the limit of {MAX_LINE >> 20} MiB")
+        if max_rows and lines > max_rows + _TOP:
+            raise ValidationError(f"the file is above the limit of {max_rows:,} rows")
+        if "\0" in block:
+            raise ValidationError("expected UTF-8 text, got NUL bytes; save it as UTF-8")
+
+
+class TableReader:
+    """The rows of a table, without titles, comments and empty rows.
+
+    `is_known` tells the headings that the caller looks for, and so which row is the header.
+    `headings` are empty if there is none. `first` is the first row of data, from `first_line`.
+    """
+
+    def __init__(self, text: Iterable[str], is_known: Callable[[str], object]) -> None:
+        lines = iter(text)
+        head = list(itertools.islice(lines, 2 * _TOP))
+        lines = itertools.chain(head, lines)
+        if re.match(r"\s*(\[\s*)?\{\s*\"", "".join(head)):
+            self.headings, self._rows = _read_json_lines(lines)
+            self._as_text: Callable[[Any], str] = lambda value: str(value).strip()
+        else:
+            self.headings, self._rows = _read_csv(lines, head, is_known)
+            self._as_text = str.strip
+        if (first := next(self._rows, None)) is None:
+            raise ValidationError("expected a header and rows of numbers or times, found none")
+        self._rows = itertools.chain([first], self._rows)
+        self.headings = self.headings or [""] * len(first[1])
+        self.first_line, self.first = first[0], list(map(self._as_text, self._fit(*first)))
+
+    def find(self, heading: str) -> list[int]:
+        """The columns with this heading, whatever its case and punctuation."""
+        exact = [index for index, each in enumerate(self.headings) if each == heading]
+        return exact or [i for i, each in enumerate(self.headings) if words(each) == words(heading)]
+
+    def columns(self, indices: Iterable[int], size: int | None) -> Iterator[dict[int, Column]]:
+        """Yield these columns of `size` rows at a time, or of all at once."""
+        width = len(self.headings)
+        while True:
+            # One flat list, since thousands of live rows would keep the garbage collector busy.
+            lines, flat = [], []
+            for line, cells in itertools.islice(self._rows, size):
+                lines.append(line)
+                flat += cells if len(cells) == width else self._fit(line, cells)
+            if not lines:
+                return
+            yield {i: Column(lines, list(map(self._as_text, flat[i::width]))) for i in indices}
+
+    def _fit(self, line: int, cells: list[Any]) -> list[Any]:
+        width = len(self.headings)
+        if "".join(cells[width:]).strip():
+            raise ValidationError(
+                f"line {line}: {len(cells)} cells, where the top row has {width}; write decimals "
+                "with a point, and quote text that holds a comma"
+            )
+        return (cells + [""] * (width - len(cells)))[:width]
+
+
+def _read_json_lines(lines: Iterator[str]) -> tuple[list[str], Iterator[_Row]]:
+    # Numbers stay text, since a float would lose digits of an epoch time.
+    decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
+
+    def as_object(number: int, line: str) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(row := decode(line), dict):
+                return row
+        got = reprlib.repr(line.strip())
+        raise ValidationError(f"line {number}: expected a JSON object on each line, got {got}")
+
+    objects = ((n, as_object(n, line)) for n, line in enumerate(lines, 1) if not line.isspace())
+    top = list(itertools.islice(objects, _TOP))
+    keys = list({key: None for _, row in top for key in row})
+    return keys, ((n, [row.get(k, "") for k in keys]) for n, row in itertools.chain(top, objects))
+
+
+def _read_csv(
+    lines: Iterator[str], head: list[str], is_known: Callable[[str], object]
+) -> tuple[list[str], Iterator[_Row]]:
+    separator = _separator(head)
+    above: list[list[str]] = []
+    rows = itertools.chain.from_iterable(_split(lines, separator, above))
+    top = [(line, list(map(str.strip, cells))) for line, cells in itertools.islice(rows, _TOP)]
+    headings, start = _find_header([cells for _, cells in top], is_known)
+    if not headings and head and head[0].startswith("#"):  # As `numpy.savetxt` writes them.
+        comment = [cell.strip(' "\n') for cell in head[0][1:].split(separator)]
+        headings = comment if any(map(is_known, comment)) else []
+    # Files that were joined end to end repeat their header.
+    above += [cells for _, cells in top[:start]]
+    return headings, itertools.chain((row for row in top[start:] if row[1] not in above), rows)
+
+
+def _separator(head: list[str]) -> str:
+    # csv.Sniffer takes the decimal commas of "1;0,5" for separators, and a title defeats it. Each
+    # row votes for its first separator. A comma before a digit or a space may be part of a cell.
+    rows = [line.strip(" ") for line in head if line.strip() and not line.startswith("#")]
+    firsts = (re.search(r"[;\t|]|,(?![\d ])", re.sub(r'"[^"]*"', "x", row)) for row in rows[-_TOP:])
+    return statistics.mode([first[0] if first else "," for first in firsts] or ",")
+
+
+def _split(
+    lines: Iterable[str], separator: str, skipped: list[list[str]]
+) -> Iterator[Iterable[_Row]]:
+    """Yield blocks of rows, but for empty ones, comments and those in `skipped`."""
+    lines, again = itertools.tee(lines)
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    try:
+        # Few enough rows that they are gone before the garbage collector looks at them.
+        while rows := list(itertools.islice(reader, 256)):
+            raw = list(itertools.islice(again, reader.line_num - line + 1))
+            numbers = list(range(line, line + len(rows)))
+            if len(raw) > len(rows):  # A cell spans lines, or a stray quote has swallowed rows.
+                strict = csv.reader(raw, reader.dialect, strict=True)
+                for index, _ in enumerate(strict):
+                    numbers[index], line = line, numbers[0] + strict.line_num
+            line = reader.line_num + 1
+            texts = list(map(str.strip, map("".join, rows)))
+            block = zip(numbers, rows, strict=True)
+            # The first block is where the caller finds what to skip.
+            is_plain = numbers[0] > 1 and min(texts) >= "$" and not any(r in rows for r in skipped)
+            yield block if is_plain else (r for r in block if _counts(r[1]) and r[1] not in skipped)
+    except csv.Error as error:
+        raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
+
+
+def _counts(cells: list[str]) -> bool:
+    return "".join(cells).strip() not in ("", "#") and not _COMMENT.match(cells[0])
+
+
+def _find_header(
+    top: Sequence[list[str]], is_known: Callable[[str], object]
+) -> tuple[list[str], int]:
+    """The headings, if any, and the index of the first row of data."""
+    first = next((at for at, cells in enumerate(top) if any(map(is_data, cells))), len(top))
+    known = []
+    for at, cells in enumerate(top[:-1]):
+        below, start = top[at + 1], at + 1
+        if (
+            any(map(unit_in, below))
+            and not any(map(is_data, below))
+            and not any(map(is_known, below))
+        ):
+            units = itertools.zip_longest(cells, below, fillvalue="")
+            named = [f"{cell} ({unit})" if unit_in(unit) else cell for cell, unit in units]
+            below, start = top[min(at + 2, len(top) - 1)], at + 2
+        else:
+            named = cells
+        # Details above a header may hold numbers, so data under a known heading counts first.
+        if any(
+            is_known(cell) and is_data(under) for cell, under in zip(cells, below, strict=False)
+        ):
+            return named, start
+        if at < first and any(map(is_known, cells)):
+            known.append((named, start))
+    if known:
+        return known[0]
+    is_headed = 0 < first < len(top) and sum(map(bool, top[first - 1])) >= min(2, len(top[first]))
+    return top[first - 1] if is_headed else [], first

@@ -1,0 +1,50 @@
+"""Drawing the exact times of arrivals that a log places only roughly. Times are nanoseconds.
+
+The seeds are fixed, since the draws are part of the log: every run of it meets the same load.
+"""
+
+import numpy as np
+
+from mldev.errors import ValidationError
+from mldev.harness.scenario import fields
+from mldev.tensor import Array
+
+
+def shared_stamps(times: Array, kept: Array, tick: int) -> tuple[Array, int]:
+    """The kept rows' times, and how many of them were spread over the `tick` that they share.
+
+    All rows are drawn for, so that the streams cut from a log add up to the whole of it.
+    """
+    if tick <= 1:
+        return times[kept], 0
+    order = times.argsort(kind="stable")
+    is_tied = np.diff(times[order]) == 0
+    sharing = order[np.append(is_tied, False) | np.append(False, is_tied)]
+    del order
+    drawn = np.random.default_rng(0).integers(tick, size=sharing.size)
+    drawn += times[sharing]
+    # Ticks do not overlap, so one sort puts the rows of each in their order.
+    drawn.sort()
+    times[sharing] = drawn
+    return times[kept], int(kept[sharing].sum())
+
+
+def counted_rows(times: Array, kept: Array, counts: Array, spread: bool) -> Array:
+    """The times of each kept row's `counts` ops, which come before the next row's time."""
+    if not 1 <= (total := int(counts.sum(dtype=np.int64))) <= fields.MAX_ARRIVALS:
+        raise fields.expected("count_column", f"1 to {fields.MAX_ARRIVALS:,} ops in all", total)
+    starts = times[kept]
+    if not spread:
+        return starts.repeat(counts)
+    # Series that are sampled together may leave out their zeros, so each marks the others' periods.
+    edges = np.unique(times if np.isin(starts, times[~kept]).any() else starts)
+    if edges.size < 2:
+        raise ValidationError(
+            "count_column: one time stamp does not say how long its ops took to come; add the "
+            "next row, or set scatter to false"
+        )
+    periods = np.append(np.diff(edges), edges[-1] - edges[-2])[edges.searchsorted(starts)]
+    # Streams cut from one log must not draw alike.
+    rng = np.random.default_rng(int(kept.argmax()))
+    drawn: Array = starts.repeat(counts) + rng.integers(periods.repeat(counts))
+    return drawn
