@@ -25,7 +25,10 @@ _UNITS = {
 }
 NS_PER_UNIT = {unit: nanoseconds for unit, (nanoseconds, _) in _UNITS.items()}
 
-_DATA = re.compile(r"\W?\d[\d\W_T]*([a-zμµ]{1,3}|E[-+]?\d+)?|nan|inf|.*\d:\d\d.*", re.IGNORECASE)
+_DATA = re.compile(
+    r"\W?\d[\d\W_T]*([a-zμµ]{1,3}|E[-+]?\d+)?|nan|inf|\W?(\d|[a-z]{3}\W|[a-z]+\W+\d+,).*\d:\d\d.*",
+    re.IGNORECASE,
+)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'\u2019])\d{3}(\1\d{3})*")
 _MAX_CELL = 200

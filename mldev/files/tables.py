@@ -12,18 +12,20 @@ import reprlib
 import statistics
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 from mldev.errors import ValidationError
 from mldev.files.cells import Column, is_data, unit_in, words
 
 MAX_LINE = 8 << 20
+MAX_COLUMNS = 4096
 
 _Row: TypeAlias = tuple[int, list[Any]]
 # The header is looked for in this many rows.
 _TOP = 50
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -74,15 +76,15 @@ class TableReader:
     `headings` are empty if there is none. `first` is the first row of data, from `first_line`.
     """
 
-    def __init__(self, text: Iterable[str], is_known: Callable[[str], object]) -> None:
-        lines = iter(text)
-        head = list(itertools.islice(lines, 2 * _TOP))
-        lines = itertools.chain(head, lines)
-        if re.match(r"\s*(\[\s*)?\{\s*\"", "".join(head)):
-            self.headings, self._rows = _read_json_lines(lines)
+    def __init__(self, text: TextIO, is_known: Callable[[str], object]) -> None:
+        filled = (line for line in text if line.strip() and not line.startswith("#"))
+        sample = [line.strip(" ") for line in itertools.islice(filled, 2 * _TOP)]
+        text.seek(0)
+        if re.match(r'(\[\s*)?\{\s*"', "".join(sample[:3])):
+            self.headings, self._rows = _read_json_lines(text)
             self._as_text: Callable[[Any], str] = lambda value: str(value).strip()
         else:
-            self.headings, self._rows = _read_csv(lines, head, is_known)
+            self.headings, self._rows = _read_csv(text, _separator(sample), is_known)
             self._as_text = str.strip
         if (first := next(self._rows, None)) is None:
             raise ValidationError("expected a header and rows of numbers or times, found none")
@@ -95,8 +97,8 @@ class TableReader:
         exact = [index for index, each in enumerate(self.headings) if each == heading]
         return exact or [i for i, each in enumerate(self.headings) if words(each) == words(heading)]
 
-    def columns(self, indices: Iterable[int], size: int | None) -> Iterator[dict[int, Column]]:
-        """Yield these columns of `size` rows at a time, or of all at once."""
+    def columns(self, indices: Iterable[int], size: int) -> Iterator[dict[int, Column]]:
+        """Yield these columns of `size` rows at a time."""
         width = len(self.headings)
         while True:
             # One flat list, since thousands of live rows would keep the garbage collector busy.
@@ -106,6 +108,9 @@ class TableReader:
                 flat += cells if len(cells) == width else self._fit(line, cells)
             if not lines:
                 return
+            label = flat[-width]
+            if _TOTAL.fullmatch(str(label)) and flat[::width].count(label) == 1:
+                raise ValidationError(f"line {lines[-1]}: {label!r} sums up other rows; remove it")
             yield {i: Column(lines, list(map(self._as_text, flat[i::width]))) for i in indices}
 
     def _fit(self, line: int, cells: list[Any]) -> list[Any]:
@@ -118,7 +123,7 @@ class TableReader:
         return (cells + [""] * (width - len(cells)))[:width]
 
 
-def _read_json_lines(lines: Iterator[str]) -> tuple[list[str], Iterator[_Row]]:
+def _read_json_lines(lines: TextIO) -> tuple[list[str], Iterator[_Row]]:
     # Numbers stay text, since a float would lose digits of an epoch time.
     decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
 
@@ -132,30 +137,37 @@ def _read_json_lines(lines: Iterator[str]) -> tuple[list[str], Iterator[_Row]]:
     objects = ((n, as_object(n, line)) for n, line in enumerate(lines, 1) if not line.isspace())
     top = list(itertools.islice(objects, _TOP))
     keys = list({key: None for _, row in top for key in row})
+    _check_width(len(keys))
     return keys, ((n, [row.get(k, "") for k in keys]) for n, row in itertools.chain(top, objects))
 
 
 def _read_csv(
-    lines: Iterator[str], head: list[str], is_known: Callable[[str], object]
+    text: TextIO, separator: str, is_known: Callable[[str], object]
 ) -> tuple[list[str], Iterator[_Row]]:
-    separator = _separator(head)
+    first_line = text.readline()
     above: list[list[str]] = []
-    rows = itertools.chain.from_iterable(_split(lines, separator, above))
+    blocks = _split(itertools.chain([first_line], text), separator, above)
+    rows = itertools.chain.from_iterable(blocks)
     top = [(line, list(map(str.strip, cells))) for line, cells in itertools.islice(rows, _TOP)]
+    _check_width(max((len(cells) for _, cells in top), default=0))
     headings, start = _find_header([cells for _, cells in top], is_known)
-    if not headings and head and head[0].startswith("#"):  # As `numpy.savetxt` writes them.
-        comment = [cell.strip(' "\n') for cell in head[0][1:].split(separator)]
+    if not headings and first_line.startswith("#"):  # As `numpy.savetxt` writes them.
+        comment = [cell.strip(' "\n') for cell in first_line[1:].split(separator)[:MAX_COLUMNS]]
         headings = comment if any(map(is_known, comment)) else []
     # Files that were joined end to end repeat their header.
     above += [cells for _, cells in top[:start]]
     return headings, itertools.chain((row for row in top[start:] if row[1] not in above), rows)
 
 
-def _separator(head: list[str]) -> str:
+def _check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValidationError(f"{columns:,} columns are above the limit of {MAX_COLUMNS:,}")
+
+
+def _separator(sample: list[str]) -> str:
     # csv.Sniffer takes the decimal commas of "1;0,5" for separators, and a title defeats it. Each
     # row votes for its first separator. A comma before a digit or a space may be part of a cell.
-    rows = [line.strip(" ") for line in head if line.strip() and not line.startswith("#")]
-    firsts = (re.search(r"[;\t|]|,(?![\d ])", re.sub(r'"[^"]*"', "x", row)) for row in rows[-_TOP:])
+    firsts = (re.search(r"[;\t|]|,(?![\d ])", re.sub(r'"[^"]*"', "x", row)) for row in sample)
     return statistics.mode([first[0] if first else "," for first in firsts] or ",")
 
 
@@ -179,12 +191,12 @@ def _split(
             block = zip(numbers, rows, strict=True)
             # The first block is where the caller finds what to skip.
             is_plain = numbers[0] > 1 and min(texts) >= "$" and not any(r in rows for r in skipped)
-            yield block if is_plain else (r for r in block if _counts(r[1]) and r[1] not in skipped)
+            yield block if is_plain else (r for r in block if _is_row(r[1]) and r[1] not in skipped)
     except csv.Error as error:
         raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
 
 
-def _counts(cells: list[str]) -> bool:
+def _is_row(cells: list[str]) -> bool:
     return "".join(cells).strip() not in ("", "#") and not _COMMENT.match(cells[0])
 
 
@@ -195,25 +207,20 @@ def _find_header(
     first = next((at for at, cells in enumerate(top) if any(map(is_data, cells))), len(top))
     known = []
     for at, cells in enumerate(top[:-1]):
-        below, start = top[at + 1], at + 1
-        if (
-            any(map(unit_in, below))
-            and not any(map(is_data, below))
-            and not any(map(is_known, below))
-        ):
-            units = itertools.zip_longest(cells, below, fillvalue="")
-            named = [f"{cell} ({unit})" if unit_in(unit) else cell for cell, unit in units]
-            below, start = top[min(at + 2, len(top) - 1)], at + 2
-        else:
-            named = cells
+        named, start = cells, at + 1
+        units = [cell if unit_in(cell) and " " not in words(cell) else "" for cell in top[start]]
+        if any(units) and not any(map(is_data, top[start])):
+            pairs = itertools.zip_longest(cells, units, fillvalue="")
+            named, start = [f"{cell} {unit}".strip() for cell, unit in pairs], start + 1
         # Details above a header may hold numbers, so data under a known heading counts first.
-        if any(
-            is_known(cell) and is_data(under) for cell, under in zip(cells, below, strict=False)
-        ):
+        stacked = zip(cells, top[min(start, len(top) - 1)], strict=False)
+        if any(is_known(cell) and is_data(below) for cell, below in stacked):
             return named, start
         if at < first and any(map(is_known, cells)):
             known.append((named, start))
     if known:
         return known[0]
-    is_headed = 0 < first < len(top) and sum(map(bool, top[first - 1])) >= min(2, len(top[first]))
+    # One cell above several is a title.
+    filled = [sum(map(bool, cells)) for cells in top]
+    is_headed = 0 < first < len(top) and filled[first - 1] >= min(2, filled[first])
     return top[first - 1] if is_headed else [], first

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Iterable
+from typing import TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
 from mldev.errors import ValidationError
@@ -18,12 +18,12 @@ _NOT_A_RUN_TIME = re.compile(
     r"|(t?p|q) ?\d+|\d+th|pct|percentile|quantile|median|min|max)\b"
 )
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
+# No file within the size limit has more, unless its rows are far shorter than its header.
+_MAX_CELLS = 1 << 23
 _A_TIME = "a time such as 1.5 or 1.5 ms"
 
 
-def read_samples(
-    text: Iterable[str], unit: str | None, column: str | None
-) -> dict[int, list[float]]:
+def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int, list[float]]:
     """The seconds measured at each batch count."""
     if unit is not None and _unit(str(unit)) is None:
         raise ValidationError(f"unit: expected one of {', '.join(_UNITS)}, got {unit!r}")
@@ -44,7 +44,10 @@ def read_samples(
         raise ValidationError(f"{headings[time_index]!r} contradicts unit={unit!r}")
 
     settings = [index for index, heading in enumerate(headings) if _is_a_setting(heading)]
-    (columns,) = table.columns({batch_index, time_index, *settings}, None)
+    parts = table.columns({batch_index, time_index, *settings}, _MAX_CELLS // len(headings))
+    columns = next(parts)
+    if next(parts, None):
+        raise ValidationError(f"the table is above the limit of {_MAX_CELLS:,} cells")
     # What has no number where the table has them is a note.
     pairs = zip(columns[batch_index].cells, columns[time_index].cells, strict=True)
     keep = [time or is_data(batches) for batches, time in pairs]

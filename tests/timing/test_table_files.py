@@ -112,6 +112,7 @@ def stored(rows, **changes):
         ("batch,ms\n#REF!,2\n", {}, "line 2: expected a whole batch size"),
         ("batch,ms\n0,2\n", {}, "line 2: expected a whole batch size"),
         ("batch,1,2,4\nms,3,4,5\n", {}, "batch sizes down one column"),
+        ("card,batch,ms\nT4,1,2\nT4,2,3\nTotal,3,5\n", {}, "line 4: 'Total' sums up other rows"),
         ("size,ms\n1,2\n", {}, "line 2: expected a header"),
         ("model,batch,ms\na,1,2\nb,1,9\n", {}, "line 3: expected the same 'model'"),
         ("batch,ms\n1,2\n".encode("utf-16"), {}, "UTF-8"),
