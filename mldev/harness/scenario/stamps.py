@@ -20,7 +20,7 @@ _NEAR = "a time within 366 days of the first row's"
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # After the date: the hour, the rest of the time, AM or PM, and a UTC offset or a zone's name.
 _SPELLED = re.compile(
-    r"(.{0,40}?)(?:^|[\sT:,_-])(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s*+([AP]M)?\s*+"
+    r"(.{0,40}?)(?:^|[\sT:,_-])(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?([AP]M)?\s?"
     r"(?:(?:UTC|GMT)?([-+]\d\d(?::?\d\d)?)|([A-Z]{1,5}))?\]?( \d{4})?"
 )
 _SPREADSHEET_DAYS = 25_569, 73_051  # 1970 to 2100
