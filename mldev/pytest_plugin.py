@@ -1,10 +1,14 @@
 """The pytest plugin: the `mldev_virtual` marker, seeds, and a device fixture.
 
-Pytest imports this module in every run, so it imports nothing heavy. Pytest-asyncio's hook for
-choosing a loop is all or nothing: once any plugin has it, every async test must get its loop from
-it, and a change of loop closes wider-scoped fixtures. So a marked test gets its loop through the
-fixture that holds pytest-asyncio's runner, and other tests are left as they were.
+Pytest imports this module in every run, so it imports nothing heavy, and uses nothing that an old
+pytest or pluggy lacks: no `wrapper=True`, no stash, and no annotation that is evaluated.
+
+Pytest-asyncio's hook for choosing a loop is all or nothing: once any plugin has it, every async
+test must get its loop from it, and a change of loop closes wider-scoped fixtures. So a marked test
+gets its loop through the fixture that holds pytest-asyncio's runner. Other tests are left alone.
 """
+
+from __future__ import annotations
 
 import asyncio
 import inspect
@@ -24,7 +28,9 @@ if TYPE_CHECKING:
 
 _VIRTUAL = "mldev_virtual"
 _RUNNER_FIXTURE = re.compile(r"_[a-z]+_scoped_runner")
-_SEED = pytest.StashKey[int]()
+_SEED = "_mldev_seed"  # An attribute of a test's item.
+_LOOP_FACTORY = "_asyncio_loop_factory"
+_NEEDS = "needs an async test that pytest-asyncio runs, in version 1.4 or later"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,12 +67,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def mldev_seed(request: pytest.FixtureRequest) -> int:
     """This run's seed, which --mldev-seed replays and --mldev-seeds sweeps."""
     seed: int = getattr(request, "param", request.config.getoption("mldev_seed") or 0)
-    request.node.stash[_SEED] = seed
+    setattr(request.node, _SEED, seed)
     return seed
 
 
 @pytest.fixture
-def mldev_device(request: pytest.FixtureRequest, mldev_seed: int) -> Iterator["Device"]:
+def mldev_device(request: pytest.FixtureRequest, mldev_seed: int) -> Iterator[Device]:
     """A started Device, seeded by mldev_seed, with the arguments of the mldev_device markers."""
     options: dict[str, Any] = {}
     for marker in reversed(list(request.node.iter_markers("mldev_device"))):
@@ -83,18 +89,18 @@ def mldev_device(request: pytest.FixtureRequest, mldev_seed: int) -> Iterator["D
 def _runner_name(item: pytest.Function, user: str) -> str:
     for name in filter(_RUNNER_FIXTURE.fullmatch, item.fixturenames):
         return str(name)
-    pytest.fail(f"{user} needs an async test that pytest-asyncio runs", pytrace=False)
+    pytest.fail(f"{user} {_NEEDS}", pytrace=False)
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, None]:
     """Hand marked tests to pytest-asyncio in its strict mode too."""
-    nodes = yield
+    outcome = yield
+    nodes = None if outcome.excinfo else outcome.get_result()
     if isinstance(nodes, list) and hasattr(collector.config.option, "asyncio_mode"):
         for node in nodes:
             if _needs_virtual_clock(node) and not node.get_closest_marker("asyncio"):
                 node.add_marker("asyncio")
-    return nodes
 
 
 def _needs_virtual_clock(node: Any) -> bool:
@@ -107,28 +113,25 @@ def _needs_virtual_clock(node: Any) -> bool:
 class _OneLoopFactory:
     """Keeps a marked test from running once for each loop that the user's own hook offers."""
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_asyncio_loop_factories(self) -> Generator[None, Any, Any]:
-        factories = yield
-        if isinstance(factories, Mapping):
-            return dict(itertools.islice(factories.items(), 1))
-        return factories
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_asyncio_loop_factories(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if not outcome.excinfo and isinstance(factories := outcome.get_result(), Mapping):
+            outcome.force_result(dict(itertools.islice(factories.items(), 1)))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, None]:
     marker = metafunc.definition.get_closest_marker(_VIRTUAL)
+    seeds = _seeds(metafunc, marker)
     hook = getattr(metafunc.definition.ihook, "pytest_asyncio_loop_factories", None)
     if marker and hook and hook.get_hookimpls():
         plugins, limiter = metafunc.config.pluginmanager, _OneLoopFactory()
         plugins.register(limiter)
-        try:
-            yield
-        finally:
-            plugins.unregister(limiter)
+        yield
+        plugins.unregister(limiter)
     else:
         yield
-    seeds = _seeds(metafunc, marker)
     if len(seeds) > 1 and "mldev_seed" in metafunc.fixturenames:
         metafunc.parametrize("mldev_seed", seeds, indirect=True, ids="seed{}".format)
 
@@ -144,22 +147,25 @@ def _seeds(metafunc: pytest.Metafunc, marker: pytest.Mark | None) -> range:
     return range(first or 0, (first or 0) + count)
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(hookwrapper=True)
 def pytest_fixture_setup(
     fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-) -> Generator[None, object, object]:
+) -> Generator[None, Any, None]:
     if not (
         _RUNNER_FIXTURE.fullmatch(fixturedef.argname) and request.node.get_closest_marker(_VIRTUAL)
     ):
-        return (yield)
+        yield
+        return
     make_runner: Any = fixturedef.func
 
     def make_virtual_runner(**arguments: Any) -> Iterator[asyncio.Runner]:
-        yield from make_runner(**arguments | {"_asyncio_loop_factory": mldev.new_virtual_loop})
+        if _LOOP_FACTORY in arguments:  # Otherwise the test fails when it is called.
+            arguments[_LOOP_FACTORY] = mldev.new_virtual_loop
+        yield from make_runner(**arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fixturedef, "func", make_virtual_runner)
-        return (yield)
+        yield
 
 
 def pytest_runtest_call(item: pytest.Item) -> None:
@@ -167,6 +173,14 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     if isinstance(item, pytest.Function) and _needs_virtual_clock(item):
         from mldev.clock.virtual import VirtualLoop
 
+        if "anyio_backend" in item.fixturenames:
+            pytest.fail(
+                f"{_VIRTUAL} runs on pytest-asyncio's loop, not on anyio's: "
+                "remove the anyio marker, or call mldev.simulate in a plain test",
+                pytrace=False,
+            )
+        if not hasattr(item.ihook, "pytest_asyncio_loop_factories"):
+            pytest.fail(f"{_VIRTUAL} {_NEEDS}", pytrace=False)
         runner: Any = item.funcargs[_runner_name(item, _VIRTUAL)]
         if not isinstance(runner.get_loop(), VirtualLoop):
             pytest.fail(
@@ -176,16 +190,13 @@ def pytest_runtest_call(item: pytest.Item) -> None:
             )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item,
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if report.failed and _SEED in item.stash:
-        seed = item.stash[_SEED]
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    outcome = yield
+    seed = getattr(item, _SEED, None)
+    if seed is not None and not outcome.excinfo and (report := outcome.get_result()).failed:
         # Without its parameters, since a sweep adds the seed to them.
         names = str(item.nodeid).partition("::")[2].partition("[")[0]
         path = os.path.relpath(item.path, item.config.invocation_params.dir)
         replay = f"pytest {shlex.quote(f'{path}::{names}')} --mldev-seed={seed}"
         report.sections.append(("mldev", f"seed {seed}; replay it with: {replay}"))
-    return report

@@ -139,6 +139,37 @@ async def test_marked():
     result.stdout.fnmatch_lines(["*mldev_virtual needs an async test that pytest-asyncio runs*"])
 
 
+def test_a_test_for_anyio_fails_with_one_line(run):
+    source = """
+@pytest.mark.anyio
+@pytest.mark.mldev_virtual
+async def test_marked():
+    pass
+
+@pytest.mark.anyio
+async def test_theirs():
+    pass
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+"""
+    result = run(source, "-panyio.pytest_plugin")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["mldev_virtual runs on pytest-asyncio's loop, not on anyio's*"])
+
+
+def test_the_plugin_needs_nothing_that_an_old_pytest_lacks():
+    program = """
+import pytest
+del pytest.FixtureDef, pytest.StashKey, pytest.Parser, pytest.Config, pytest.TestReport
+pytest.hookimpl = lambda hookwrapper=False, tryfirst=False, trylast=False: lambda hook: hook
+import mldev.pytest_plugin
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_a_stuck_or_misplaced_test_fails_alone_with_the_cause(run):
     source = """
 pytestmark = pytest.mark.asyncio

@@ -4,11 +4,8 @@ import contextlib
 import importlib
 import io
 import os
-import signal
-import socket
 import sys
-import threading
-import time
+import traceback
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -16,53 +13,78 @@ import typer
 
 import mldev
 from mldev.cli.output import print_error
+from mldev.cli.signals import INTERRUPTED, Interruption
 from mldev.errors import MLDevError
 
 COMMANDS = ("demo", "info", "run", "trace", "compare", "test", "load", "plan", "profile")
 
-_INTERRUPTED = 130
-_SECONDS_TO_UNWIND = 0.7
+_ERROR = 2  # 1 is a verdict, such as "differs".
 
 
 def main() -> NoReturn:
     """Run the command line and exit."""
-    _exit_if_stuck_after_interrupt()
+    interruption = Interruption()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     try:
         status = invoke(sys.argv[1:])
     except KeyboardInterrupt:
-        status = _INTERRUPTED
-    if status == _INTERRUPTED:
-        # An orderly exit would wait for threads, or tear the interpreter down under a kernel.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
+        status = INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        status = _ERROR
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        os._exit(status)  # An orderly exit would try the closed pipe again, and say so.
+    if status == INTERRUPTED:
+        interruption.exit()
     sys.exit(status)
 
 
 def invoke(arguments: Sequence[str]) -> int:
     """Run one command line in this process, and return its exit status."""
     arguments = list(arguments) or ["--help"]
-    command = arguments[0]
+    # Scripts written for dpdk-test-mldev expect 1 for a bad option.
+    bad_input = 1 if arguments[0] == "test" else _ERROR
     try:
-        if command == "test":
-            from mldev.cli.test import without_eal_options
-
-            arguments[1:] = without_eal_options(arguments[1:])
-        status = _application(command)(arguments, prog_name="mldev", standalone_mode=False)
+        with contextlib.redirect_stdout(sys.stdout):  # A command may move it; see `claim`.
+            status = _run(arguments)
+        sys.stdout.flush()
+        return status
     except typer.TyperException as error:
-        print_error(error.format_message())
-    except OSError as error:
-        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        message, status = error.format_message(), bad_input
     except MLDevError as error:
-        print_error(str(error))
+        message, status = str(error), bad_input
+    except BrokenPipeError:
+        message, status = "broken pipe: the reader of the output has gone", _ERROR
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        status = _ERROR
     except MemoryError as error:
-        print_error(f"out of memory. {error}")
-    else:
-        return status if isinstance(status, int) else 0
-    # Scripts written for dpdk-test-mldev expect 1. Elsewhere 1 is a verdict, such as "differs".
-    return 1 if command == "test" else 2
+        message, status = f"out of memory. {error}", _ERROR
+    with contextlib.suppress(OSError):
+        print_error(message)
+    return status
+
+
+def _run(arguments: list[str]) -> int:
+    command, *options = arguments
+    if command == "test":
+        from mldev.cli.test import without_eal_options
+
+        options = without_eal_options(options)
+    try:
+        status = _application(command)(
+            [command, *options], prog_name="mldev", standalone_mode=False
+        )
+    except SystemExit as error:
+        # Typer and rich both answer a closed pipe by exiting with 1.
+        if isinstance(error.__context__, BrokenPipeError):
+            raise error.__context__ from None
+        raise
+    return status if isinstance(status, int) else 0
 
 
 def _application(command: str) -> typer.Typer:
@@ -96,19 +118,3 @@ def _mldev(
 
     Example: mldev demo
     """
-
-
-def _exit_if_stuck_after_interrupt() -> None:
-    """Python acts on Ctrl-C only between bytecodes, but writes to the wake-up socket at once."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-
-    def watch() -> None:
-        with reader, writer:
-            while signal.SIGINT not in reader.recv(64):
-                pass
-            time.sleep(_SECONDS_TO_UNWIND)
-            os._exit(_INTERRUPTED)
-
-    threading.Thread(target=watch, name="mldev-interrupt", daemon=True).start()

@@ -19,7 +19,9 @@ def compare(
     inputs: InputPaths,
     dump: Annotated[
         Path,
-        typer.Argument(metavar="DUMP", help="A .npz file, a folder of .npy files, or debug lines."),
+        typer.Argument(
+            metavar="DUMP", help="A .npz file, a folder of .npy or .bin files, or debug lines."
+        ),
     ],
     steps: Annotated[int, typer.Option(min=0, help="How far an integer may be off.")] = 0,
     float_tolerance: Annotated[
@@ -37,7 +39,7 @@ def compare(
     """Find the first wrong layer in a dump of tensors.
 
     Each layer also runs again on the dump's own inputs, which tells a wrong layer from one that
-    inherits an error. The exit status is 1 if a tensor differs, or if no layer could be paired.
+    inherits an error. The exit status is 1 if a tensor differs, or could not be checked.
 
     Example: mldev compare tones.tflite clips.npz from_the_card.npz
     """
@@ -92,6 +94,9 @@ def _print_conclusion(result: Comparison) -> None:
         print_line("No layer's tensor was paired. `mldev trace -o` shows the names.", "red")
     elif result.passed:
         print_line(f"All {result.paired_layers} paired tensors match.", "green")
+    elif result.unchecked:
+        names = ", ".join(map(shortened, result.unchecked))
+        print_line(f"Not checked, so a fault may hide there: {names}", "red")
     for finding in result.findings:
         if finding.difference and finding.guid is None:
             print_line(f"{finding.kind} {finding.name} differs in the dump.", "red")

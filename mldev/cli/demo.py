@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import attrs
-import numpy as np
 import typer
 
+from mldev.cli.destinations import claim
 from mldev.cli.output import JsonFlag, format_seconds, print_json, print_line
 from mldev.demo import TONES, tone_samples, tones_model
 from mldev.demo.tour import BURST_SIZE, QUEUE_PAIRS, tour
-from mldev.files.arrays import save_npz
+from mldev.files.arrays import growing_arrays, save_npz
 from mldev.files.outputs import atomic_write
 
 
@@ -34,6 +34,7 @@ def demo(
     Example: mldev demo --save tones.tflite --save-samples clips.npz
     """
     if save or save_samples:
+        claim([save, save_samples])
         _save(save, save_samples, samples, seed)
         saved = [str(path) for path in (save, save_samples) if path]
         if json:
@@ -71,5 +72,5 @@ def _save(model: Path | None, samples: Path | None, count: int, seed: int) -> No
         if samples.suffix.lower() == ".npz":
             save_npz(samples, {"audio": clips, "labels": labels})
         else:
-            with atomic_write(samples) as stream:
-                np.save(stream, clips)
+            with growing_arrays(samples, ["audio"]) as (audio,):
+                audio.extend(clips)

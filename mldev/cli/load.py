@@ -7,7 +7,7 @@ import typer
 
 from mldev import harness
 from mldev.cli.output import progress_bar
-from mldev.cli.reports.files import CsvOption, JsonOption, Outputs, PageOption, check_writable
+from mldev.cli.reports.files import CsvOption, JsonOption, Outputs, PageOption
 from mldev.cli.scenario_options import (
     ClockOption,
     DurationOption,
@@ -18,6 +18,7 @@ from mldev.cli.scenario_options import (
     WarmupOption,
     read_with_settings,
 )
+from mldev.harness.scenario.reader import BUILT_IN
 
 
 def load(
@@ -41,18 +42,17 @@ def load(
 
     Example: mldev load examples/scenarios/overload.toml --set engines=3 --report load.html
     """
-    outputs = Outputs(json, csv, report)
-    check_writable("--trace", trace)
     spec = read_with_settings(
         scenario,
         settings,
-        [json, csv, report, trace],
         clock=clock,
         duration=duration,
         warmup=warmup,
         seed=seed,
         replications=replications,
     )
+    outputs = Outputs(json, csv, report, trace)
+    outputs.claim([scenario or BUILT_IN, *spec.files])
     with progress_bar(spec.name, 1.0) as advance:
         result = harness.run(spec, trace=trace, progress=advance)
     outputs.deliver(result)

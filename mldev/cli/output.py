@@ -82,6 +82,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def format_rate(rate: float) -> str:
+    """Three digits at the least, such as "0.237" or "12,345"."""
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
 @contextlib.contextmanager
 def progress_bar(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Show a bar on stderr if that is a terminal. Yields `advance(amount)`."""

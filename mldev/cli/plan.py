@@ -1,10 +1,12 @@
 """`mldev plan`: search for the highest load or the smallest configuration."""
 
 import contextlib
+import logging
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +24,9 @@ from mldev.cli.scenario_options import (
     parse_setting,
     read_with_settings,
 )
-from mldev.errors import ValidationError
+from mldev.errors import MLDevError, ValidationError
+from mldev.harness.scenario.reader import BUILT_IN
+from mldev.harness.search.capacity import combinations
 
 
 def plan(
@@ -59,11 +63,9 @@ def plan(
 
     Example: mldev plan --vary engines=1..4 --vary max_batches=1,4,16 --report plan.html
     """
-    outputs = Outputs(json, csv, report)
     spec = read_with_settings(
         scenario,
         settings,
-        [json, csv, report],
         duration=duration,
         seed=seed,
         replications=replications,
@@ -73,10 +75,12 @@ def plan(
         raise ValidationError("--vary: give each field once, with commas between its values")
     if scheduler is not None and workers:
         raise ValidationError("--workers counts local processes; leave it out with --scheduler")
-    pool = (
-        harness.local_processes(workers) if scheduler is None else harness.dask_cluster(scheduler)
-    )
-    with pool as executor, _kept(keep) as folder, progress_bar(spec.name, None) as advance:
+    points = [harness.with_settings(spec, row) for row in combinations(spec, grid)]
+    files = {file for point in (spec, *points) for file in point.files}
+    outputs = Outputs(json, csv, report)
+    outputs.claim([scenario or BUILT_IN, *files, *filter(None, [keep])])
+    pool = harness.local_processes(workers) if scheduler is None else _quiet_cluster(scheduler)
+    with _kept(keep) as folder, pool as executor, progress_bar(spec.name, None) as advance:
         result = harness.plan(
             spec,
             vary=grid,
@@ -96,15 +100,30 @@ def _parse_vary(text: str) -> tuple[str, Sequence[Any]]:
 
 
 @contextlib.contextmanager
+def _quiet_cluster(address: str) -> Iterator[Executor]:
+    """Dask logs many lines about a failure that the command reports in one."""
+    logging.disable()
+    try:
+        with harness.dask_cluster(address) as executor:
+            yield executor
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
 def _kept(keep: Path | None) -> Iterator[Path]:
     """The folder for finished points. A temporary one stays only if the search breaks off."""
     folder = keep or Path(tempfile.mkdtemp(prefix="mldev-plan-"))
     finished = 0
     try:
         yield folder
-    except BaseException:
-        if finished := len(list(folder.glob("*.json"))):
-            print_error(f"the finished points are kept ({finished}); to go on, add --keep {folder}")
+    except BaseException as error:
+        if not (finished := len(list(folder.glob("*.json")))):
+            raise
+        advice = f"the finished points are kept ({finished}); to go on, add --keep {folder}"
+        if isinstance(error, MLDevError):
+            raise MLDevError(f"{error}; {advice}") from error
+        print_error(advice)
         raise
     finally:
         if keep is None and not finished:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mldev.cli.destinations import check_writable, claim
 from mldev.cli.options import (
     Backend,
     Engines,
@@ -17,6 +18,7 @@ from mldev.cli.options import (
 )
 from mldev.cli.output import (
     JsonFlag,
+    format_rate,
     format_seconds,
     print_json,
     print_line,
@@ -58,10 +60,8 @@ def profile(
 
     Example: mldev profile tones.tflite -o tones.json
     """
-    if output is not None and not output.resolve().parent.is_dir():
-        raise ValidationError(f"{output}: its folder does not exist")
-    if output is not None and output.resolve() in (p.resolve() for p in [model, *(inputs or ())]):
-        raise ValidationError(f"{output}: the table would overwrite an input")
+    check_writable("--output", output)
+    claim([output], [model, *(inputs or ())])
     counts = None if batches is None else _parse_counts(batches)
     graph = open_graph(model, backend, rounding, shapes)
     arrays = None
@@ -102,4 +102,4 @@ def _row(table: Table, count: int) -> list[object]:
     mean = table.times[count]
     percentiles = statistics.quantiles(table.spread[count], n=100, method="inclusive")
     times = (mean, percentiles[49], percentiles[98])
-    return [count, *map(format_seconds, times), f"{count / mean:,.0f}"]
+    return [count, *map(format_seconds, times), format_rate(count / mean)]

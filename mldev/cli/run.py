@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mldev.cli.destinations import claim
 from mldev.cli.options import (
     Backend,
     Engines,
@@ -16,7 +17,14 @@ from mldev.cli.options import (
     Rounding,
     open_graph,
 )
-from mldev.cli.output import JsonFlag, format_seconds, print_json, print_line, progress_bar
+from mldev.cli.output import (
+    JsonFlag,
+    format_rate,
+    format_seconds,
+    print_json,
+    print_line,
+    progress_bar,
+)
 from mldev.offline import run_samples
 from mldev.samples import open_samples
 
@@ -43,6 +51,7 @@ def run(
 
     Example: mldev run tones.tflite clips.npz -o scores.npy --dequantize
     """
+    claim([output], [model, *inputs])
     graph = open_graph(model, backend, rounding, shapes)
     with (
         open_samples(graph, inputs, convert_floats=quantize) as samples,
@@ -74,6 +83,6 @@ def run(
         return
     print_line(
         f"Ran {summary.samples:,} samples in {format_seconds(summary.seconds)}: "
-        f"{throughput:,.0f} samples/s."
+        f"{format_rate(throughput)} samples/s."
     )
     print_line(f"Wrote {output}: " + ", ".join(f"{o.name} {o}" for o in summary.outputs))

@@ -27,7 +27,7 @@ SetOption: TypeAlias = Annotated[
 
 
 def read_with_settings(
-    path: Path | None, settings: list[str] | None, outputs: list[Path | None], **options: Any
+    path: Path | None, settings: list[str] | None, **options: Any
 ) -> harness.Scenario:
     changes = {}
     for setting in settings or ():
@@ -40,7 +40,7 @@ def read_with_settings(
         name: changes.pop(name) for name in ("clock", "duration", "warmup") if name in changes
     }
     early |= {name: value for name, value in options.items() if value is not None}
-    scenario = harness.read_scenario(path or BUILT_IN, list(filter(None, outputs)), **early)
+    scenario = harness.read_scenario(path or BUILT_IN, **early)
     return harness.with_settings(scenario, changes)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import attrs
 import typer
 
+from mldev.cli.destinations import claim
 from mldev.cli.options import Backend, Rounding, backend_options
 from mldev.cli.output import JsonFlag, print_error, print_json, print_line, progress_bar
 from mldev.conformance import FileList, Options, Report, Result, run_test
@@ -82,6 +83,7 @@ def test(
         backend_options=backend_options(rounding),
         **counts,
     )
+    claim(options.files_written(), options.files_read())
     if debug and not json:
         for flag, value in attrs.asdict(options, value_serializer=_as_text).items():
             print_line(f"{flag:>16} : {value}")

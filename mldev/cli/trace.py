@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from mldev import debugging
+from mldev.cli.destinations import claim
 from mldev.cli.options import InputPaths, InputShapes, ModelPath, Quantize, Rounding, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table
 from mldev.debugging.tracing import count_groups, read_inputs, trace_key
@@ -31,6 +32,7 @@ def trace(
     """
     if json and output is None:
         raise typer.BadParameter("it lists what a file holds, so give -o", param_hint="--json")
+    claim([output], [model, *inputs])
     graph = open_graph(model, "native", rounding, shapes)
     arrays = read_inputs(graph, inputs, convert_floats=quantize)
     records, groups = debugging.trace(graph, *arrays), count_groups(graph, arrays)

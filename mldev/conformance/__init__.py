@@ -8,6 +8,7 @@ from mldev.conformance.options import FileList, Options
 from mldev.conformance.report import Report, Result
 from mldev.device import Device
 from mldev.errors import MLDevError
+from mldev.files.outputs import check_outputs
 
 __all__ = ["FileList", "Options", "Report", "Result", "run_test"]
 
@@ -27,6 +28,7 @@ async def run_test(
     """
     report = Report(test=options.test, advance=advance)
     try:
+        check_outputs(options.files_written(), options.files_read())
         await _TESTS[options.test](device or Device(device_id=options.dev_id), options, report)
     except (MLDevError, OSError) as error:
         report.fail(str(error))

@@ -32,6 +32,11 @@ class FileList:
             )
         return cls(*fields)
 
+    def outputs(self, op_number: int | None = None) -> tuple[Path, Path]:
+        """Where a result goes, dequantized and as stored. A wrong one has its op's number."""
+        suffix = "" if op_number is None else f".{op_number}"
+        return Path(f"{self.output}{suffix}"), Path(f"{self.output}.q{suffix}")
+
 
 def parse_models(text: str) -> tuple[Path, ...]:
     if not all(names := text.split(",")):
@@ -87,6 +92,22 @@ class Options:
         elif self.test != "device_ops":
             needed = [path for files in self.filelist for path in (files.model, files.input)]
             self._check_files("filelist", len(self.filelist), needed)
+
+    def files_read(self) -> list[Path]:
+        """The models, inputs and references."""
+        named = (path for f in self.filelist for path in (f.model, f.input, f.reference))
+        return [*self.models, *filter(None, named)]
+
+    def files_written(self) -> list[Path]:
+        """The outputs, with those of debug mode whose names are in use already."""
+        if not self.test.startswith("inference"):
+            return []
+        taken = [files.output for files in self.filelist]
+        taken += [path for output in taken for path in output.parent.glob("*.[0-9]*") if self.debug]
+        numbers = {int(p.suffix[1:]) for p in taken if self.debug and p.suffix[1:].isdecimal()}
+        # A list that is given again writes the same results again, and loses nothing.
+        distinct = {(f.model, f.input, f.output): f for f in self.filelist}.values()
+        return [path for f in distinct for n in (None, *numbers) for path in f.outputs(n)]
 
     def _check_files(self, flag: str, count: int, paths: list[Path]) -> None:
         if not 1 <= count <= MAX_MODELS:

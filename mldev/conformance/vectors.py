@@ -52,15 +52,13 @@ class Vector:
     def write_outputs(self) -> None:
         """Write the first result if all passed, and in debug mode the results that did not."""
         if self._first is not None and self.first_problem is None:
-            self._write(self._first, "")
+            self._write(self._first)
         for number, outputs in self._failures.items():
-            self._write(outputs, f".{number}")
+            self._write(outputs, number)
 
-    def _write(self, outputs: Sequence[Array], suffix: str) -> None:
-        for name, tensors in (
-            (f"{self._files.output}{suffix}", self._on_host(outputs)),
-            (f"{self._files.output}.q{suffix}", outputs),
-        ):
+    def _write(self, outputs: Sequence[Array], op_number: int | None = None) -> None:
+        forms = self._on_host(outputs), outputs
+        for name, tensors in zip(self._files.outputs(op_number), forms, strict=True):
             with atomic_write(name) as stream:
                 stream.write(_join(tensors))
 

@@ -62,12 +62,13 @@ class Finding:
 class Comparison:
     """`findings` are in the order of execution, after those for inputs and constants.
 
-    `unpaired` holds the name of each other entry, with the reason. `missing` names the layers
-    that have an output which is not in the dump.
+    `unpaired` holds the name of each other entry, with the reason. `unchecked` names those of them
+    that could hide a fault. `missing` names the layers with an output that is not in the dump.
     """
 
     findings: tuple[Finding, ...]
     unpaired: tuple[tuple[str, str], ...]
+    unchecked: tuple[str, ...]
     missing: tuple[str, ...]
 
     @property
@@ -76,8 +77,9 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        """Some layer was paired, and nothing differs."""
-        return bool(self.paired_layers) and not any(f.difference for f in self.findings)
+        """Some layer was paired, nothing differs, and nothing that matters went unchecked."""
+        differs = any(finding.difference for finding in self.findings)
+        return bool(self.paired_layers) and not differs and not self.unchecked
 
     @property
     def first_difference(self) -> Finding | None:
@@ -120,11 +122,13 @@ def compare(
         joined.update(zip(network.inputs, inputs, strict=True))
         exact = {i: value.reshape(groups, *network.tensors[i].shape) for i, value in joined.items()}
         exact |= {index: value[np.newaxis] for index, value in network.constants.items()}
-        paired, unpaired = pair(network, entries, groups)
+        pairing = pair(network, entries, groups, dequantized)
+        paired = pairing.by_tensor
         replay = _Replay(network, exact, paired, steps, float_tolerance, dequantized)
         return Comparison(
             findings=tuple(replay.findings()),
-            unpaired=tuple(unpaired),
+            unpaired=tuple(pairing.unpaired),
+            unchecked=tuple(pairing.unchecked),
             missing=tuple(w.name for w in network.workloads if set(w.outputs) - paired.keys()),
         )
 
@@ -155,7 +159,7 @@ class _Replay:
                 values = self._read(index)
                 if kind == "Input":  # Other weights make the layer that has them wrong.
                     self._keep(index, values)
-                if found := self._difference(values, self._exact[index]):
+                if found := self._difference(*np.broadcast_arrays(values, self._exact[index])):
                     self._differing.add(index)
                 yield Finding(
                     name=self._network.tensors[index].name,
@@ -229,7 +233,8 @@ class _Replay:
 
     def _read(self, index: int) -> Array:
         entry, exact = self._paired[index], self._exact[index]
-        values = entry.read().reshape(exact.shape)
+        # A constant has one sample, and may have been dumped with each.
+        values = entry.read().reshape(-1 if exact.size else len(exact), *exact.shape[1:])
         values = stored_values(entry.name, values, self._network.tensors[index], self._dequantized)
         return self._restored(index, values, exact)
 

@@ -41,13 +41,17 @@ _NO_BRACKETS = str.maketrans("", "", "[]")
 
 @attrs.frozen(kw_only=True, eq=False)
 class Entry:
-    """One tensor of a dump. Only a debug line has `guid` and `slot`."""
+    """One tensor of a dump. Only a debug line has `guid` and `slot`.
+
+    A raw file says nothing of its type and shape, so it is read as bytes.
+    """
 
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
     guid: int | None = None
     slot: int | None = None
+    is_raw: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -69,7 +73,7 @@ def open_dump(dump: Dump) -> Iterator[list[Entry]]:
         entries = _open_folder(path, stack) if path.is_dir() else _open_file(path, stack)
         if not entries:
             raise ValidationError(
-                f"{path}: holds no tensors; expected a .npz file, a folder of .npy files, "
+                f"{path}: holds no tensors; expected a .npz file, a folder of .npy or .bin files, "
                 "or Arm NN's debug lines in UTF-8"
             )
         yield entries
@@ -78,12 +82,18 @@ def open_dump(dump: Dump) -> Iterator[list[Entry]]:
 def _open_folder(folder: Path, stack: contextlib.ExitStack) -> list[Entry]:
     entries: list[Entry] = []
     for path in sorted(folder.rglob("*")):
-        # Arm NN writes its lines to files named .numpy.
-        if path.suffix.lower() in (".npy", ".numpy") and is_visible(path.name) and path.is_file():
-            # A name with slashes in it may have become folders.
-            parents = "".join(f"{part}/" for part in path.parent.relative_to(folder).parts)
+        if not (is_visible(path.name) and path.is_file()):
+            continue
+        # A name with slashes in it may have become folders.
+        parents = "".join(f"{part}/" for part in path.parent.relative_to(folder).parts)
+        if path.suffix.lower() in (".npy", ".numpy"):  # Arm NN's .numpy files hold debug lines.
             entries += _open_file(path, stack, parents)
-            _check_count(folder, len(entries))
+        elif path.suffix.lower() in (".bin", ".raw"):
+            read = partial(np.fromfile, path, np.uint8)
+            entries.append(
+                Entry(name=parents + path.stem, shape=(file_size(path),), read=read, is_raw=True)
+            )
+        _check_count(folder, len(entries))
     return entries
 
 

@@ -5,47 +5,99 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import attrs
+import numpy as np
+
 from mldev.debugging.dumps import Entry
 from mldev.debugging.tracing import as_identifier, trace_key
 from mldev.graph.network import Network
 
-# Arm NN's TFLite parser names a layer by its operator's index, and gives a fused activation a
-# layer of its own, whose result is the operator's.
-_ARM_NN_LAYER = re.compile(r"[A-Za-z0-9]+:0:(\d{1,9})(:RELU|:RELU6|:TANH)?")
+# Arm NN's TFLite parser names a layer by its kind, perhaps a function, the subgraph and the
+# operator's index: "Conv2D:0:3" or "Resize:BILINEAR:0:3". It may make several layers of one
+# operator: a fused activation follows it, and a reshape adapts its inputs or outputs.
+_ARM_NN_LAYER = re.compile(r"[A-Za-z]\w*(?::[A-Z]\w*)?:0:(\d{1,9})(:RELU|:RELU6|:TANH)?")
+_ARM_NN_ADAPTER = "Reshape_for:"
+_ARM_NN_CONSTANT = "Constant:"
 _INDEX = re.compile(r"(?:tensor_?|t_?)?(\d{1,9})")
 _NUMBERED_NAME = re.compile(r"\d+_(.+)")
 
 
-def pair(
-    network: Network, entries: Sequence[Entry], groups: int
-) -> tuple[dict[int, Entry], list[tuple[str, str]]]:
-    """Entries by tensor index, and the name of each other entry with the reason."""
-    names = _Names(network)
-    paired: dict[int, Entry] = {}
-    unpaired: list[tuple[str, str]] = []
-    # An entry after a fused activation goes first, so that it wins over the one before it.
-    for entry in sorted(entries, key=_is_fused_activation, reverse=True):
+@attrs.frozen
+class Pairing:
+    """`unpaired` has the name of each entry that is not in `by_tensor`, with the reason.
+
+    `unchecked` names those of them that could hide a fault.
+    """
+
+    by_tensor: dict[int, Entry] = attrs.Factory(dict)
+    unpaired: list[tuple[str, str]] = attrs.Factory(list)
+    unchecked: list[str] = attrs.Factory(list)
+
+
+def pair(network: Network, entries: Sequence[Entry], groups: int, dequantized: bool) -> Pairing:
+    """Find each entry's tensor. `dequantized` says that raw files of quantized ones hold floats."""
+    names, found = _Names(network), Pairing()
+    strangers: list[str] = []
+    complex_entries: dict[int, str] = {}
+    for entry in sorted(entries, key=_place_in_operator, reverse=True):
         index, *others = next(filter(None, names.candidates(entry)), [None])
-        if index is None:
+        if entry.name.startswith(_ARM_NN_ADAPTER):
+            reason = "a step inside an operator"
+        elif index is None:
             reason = "no tensor has this name or index"
+            strangers.append(entry.name)
         elif others:
             reason = f"{1 + len(others)} tensors have this name; use the index"
-        elif index in paired:
-            reason = f"tensor {index} is paired with {paired[index].name} already"
+            found.unchecked.append(entry.name)
         elif network.tensors[index].dtype.kind == "c":
             reason = "complex tensors are checked through the layers that read them"
-        elif not _fits(entry, shape := joined_shape(network, index, groups)):
-            reason = f"expected shape {shape}, got {entry.shape}"
+            complex_entries[index] = entry.name
+        elif (first := found.by_tensor.get(index)) and _is_earlier_step(entry, first):
+            reason = f"a step inside the operator that ends with {first.name}"
+        elif isinstance(typed := _as_tensor(entry, network, index, groups, dequantized), str):
+            reason = typed
+            found.unchecked.append(entry.name)
+        elif first:
+            reason = f"tensor {index} is paired with {first.name} already"
+            if not np.array_equal(first.read().ravel(), typed.read().ravel(), equal_nan=True):
+                reason += ", which holds other values"
+                found.unchecked.append(entry.name)
         else:
-            paired[index] = entry
+            found.by_tensor[index] = typed
             continue
-        unpaired.append((entry.name, reason))
-    return paired, unpaired
+        found.unpaired.append((entry.name, reason))
+    if not found.by_tensor.keys() >= set(network.outputs):
+        found.unchecked.extend(strangers)  # Any of them may be the output, under another name.
+    checked = _feeding(network, set(found.by_tensor))
+    found.unchecked.extend(name for index, name in complex_entries.items() if index not in checked)
+    return found
 
 
-def joined_shape(network: Network, index: int, groups: int) -> tuple[int, ...]:
-    rows, *rest = network.tensors[index].shape or (1,)
-    return (rows if index in network.constants else rows * groups, *rest)
+def _feeding(network: Network, tensors: set[int]) -> set[int]:
+    """`tensors`, and all that they are computed from."""
+    for workload in reversed(network.workloads):
+        if not tensors.isdisjoint(workload.outputs):
+            tensors.update(workload.inputs)
+    return tensors
+
+
+def _as_tensor(
+    entry: Entry, network: Network, index: int, groups: int, dequantized: bool
+) -> Entry | str:
+    """The entry with the tensor's type if it is raw, or why it cannot be that tensor."""
+    info = network.tensors[index]
+    rows, *rest = info.shape or (1,)
+    # A constant is dumped once, or with every sample.
+    counts = [1, groups] if index in network.constants else [groups]
+    shapes = [(rows * count, *rest) for count in counts]
+    if not entry.is_raw:
+        fits = any(_fits(entry, shape) for shape in shapes)
+        return entry if fits else f"expected shape {shapes[0]}, got {entry.shape}"
+    dtype = np.dtype(np.float32) if dequantized and info.is_quantized else info.dtype
+    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    if entry.shape[0] not in sizes:
+        return f"expected {sizes[0]:,} bytes for {dtype} {shapes[0]}, got {entry.shape[0]:,}"
+    return attrs.evolve(entry, read=lambda: entry.read().view(dtype))
 
 
 def _fits(entry: Entry, shape: tuple[int, ...]) -> bool:
@@ -62,9 +114,15 @@ def _is_merged(coarse: list[int], fine: list[int]) -> bool:
     return products[0] <= products[1]
 
 
-def _is_fused_activation(entry: Entry) -> bool:
+def _place_in_operator(entry: Entry) -> tuple[bool, int]:
+    """Orders Arm NN's layers of one operator. The last one's result is the operator's."""
     match = _ARM_NN_LAYER.fullmatch(entry.name)
-    return bool(match and match[2])
+    return (bool(match[2]), entry.guid or 0) if match else (False, 0)
+
+
+def _is_earlier_step(entry: Entry, last: Entry) -> bool:
+    is_arm_nns = all(_ARM_NN_LAYER.fullmatch(each.name) for each in (entry, last))
+    return is_arm_nns and _place_in_operator(entry) < _place_in_operator(last)
 
 
 def _folded(name: str) -> str:
@@ -92,17 +150,18 @@ class _Names:
     def candidates(self, entry: Entry) -> Iterator[Sequence[int | None]]:
         """The tensors that the entry could be, by the surest rule first."""
         name, folded = entry.name, _folded(entry.name)
+        slot = slice(entry.slot or 0, (entry.slot or 0) + 1)
         if entry.guid is not None and entry.slot is not None:
-            slot = slice(entry.slot, entry.slot + 1)
             if (workload := self._workloads.get(entry.guid)) and workload.name == name:
                 yield workload.outputs[slot]
             yield self._by_layer.get((name, entry.slot), [])
-            yield self._by_name.get(name, [])
-            match = _ARM_NN_LAYER.fullmatch(name)
-            if match and (workload := self._workloads.get(int(match[1]))):
-                yield workload.outputs[slot]
-            return
         yield self._by_name.get(name, [])
+        yield self._by_name.get(name.removeprefix(_ARM_NN_CONSTANT), [])
+        match = _ARM_NN_LAYER.fullmatch(name)
+        if match and (workload := self._workloads.get(int(match[1]))):
+            yield workload.outputs[slot]
+        if entry.is_text:
+            return
         yield self._by_key.get(folded, [])
         yield self._by_folded_name.get(folded, [])
         if (match := _INDEX.fullmatch(folded)) and int(match[1]) in self._known:

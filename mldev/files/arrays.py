@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import lzma
 import math
-import os
 import shutil
 import stat
 import tempfile
@@ -22,7 +20,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mldev.errors import ValidationError
-from mldev.files.outputs import atomic_write
+from mldev.files.outputs import atomic_write, is_stream
 from mldev.tensor import MAX_RANK, Array
 
 MAX_BYTES_IN_MEMORY = 2 << 30
@@ -32,11 +30,15 @@ MAX_ARRAYS = 100_000
 _FORMAT = b"mldev arrays 1"
 _ZIP_MAGIC = b"PK"
 _LONGEST_HEADER = 4096
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     *(ValueError, TypeError, IndexError, SyntaxError, tokenize.TokenError),  # NumPy's header
     *(EOFError, OSError, OverflowError, RuntimeError, zipfile.BadZipFile),  # zipfile
-    *(zlib.error, lzma.LZMAError),
+    zlib.error,
 )
+with contextlib.suppress(ImportError):  # Python is often built without it.
+    from lzma import LZMAError
+
+    _DAMAGE += (LZMAError,)
 
 
 @attrs.frozen(kw_only=True)
@@ -207,7 +209,7 @@ def growing_arrays(path: Path, names: Sequence[str]) -> Iterator[list[GrowingArr
         raise ValidationError(f"{path}: {len(names)} outputs need a .npz file")
     with atomic_write(path) as stream, contextlib.ExitStack() as spools:
         # Beside the result, since the system's temporary folder may be held in memory.
-        folder = path.parent if path.is_file() or not os.path.exists(path) else None
+        folder = None if is_stream(path) else path.parent
         arrays = [
             GrowingArray(name, spools.enter_context(tempfile.TemporaryFile(dir=folder)))
             for name in names

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -163,18 +164,19 @@ def test_ctrl_c_keeps_the_finished_points(tmp_path):
     assert errors.splitlines()[0].endswith("kept (1); to go on, add --keep points")
 
 
-@pytest.mark.parametrize("command", ["load", "plan"])
-def test_an_output_never_replaces_a_file_that_the_scenario_reads(tmp_path, capsys, command):
-    log = tmp_path / "requests.csv"
-    log.write_text("0\n1\n")
-    scenario = tmp_path / "replay.toml"
-    scenario.write_text(
-        'models = [{ name = "m", timing = { kind = "linear", fixed = 0.1, per_batch = 0 } }]\n'
-        'streams = [{ model = "m", arrivals = { kind = "replay", path = "requests.csv" } }]\n'
-    )
-    assert invoke([command, str(scenario), "--csv", str(log)]) == 2
-    assert "overwrite" in capsys.readouterr().err
-    assert log.read_text() == "0\n1\n"
+def test_a_slow_deterministic_plan_says_so_and_keeps_its_digits():
+    settings = "--set rate=0.1 --set timing.fixed=4 --set engines=1 --set max_batches=1"
+    write(Path(), TOML.replace("poisson", "constant"), "s.toml")
+    outcome = mldev(f"plan s.toml --duration 400 {settings} --set slo.p99=4.1 --workers 1")
+    assert re.search(r"meets the SLOs is 0\.2[45]\d* ops/s", outcome.out)
+    assert "deterministic" in outcome.out
+    assert "Confirmed" not in outcome.out
+
+
+def test_an_overload_is_a_missed_slo():
+    outcome = mldev("load s.toml --set rate=28000 --set slo.p99=1 --set queue_size=9999")
+    assert outcome.status == 1
+    assert "An SLO is missed: kws overload." in outcome.out
 
 
 def test_a_table_as_a_setting_is_refused_with_the_form_that_works(capsys):

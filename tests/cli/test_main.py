@@ -23,6 +23,12 @@ def test_version_through_python_m():
     assert (done.returncode, done.stdout.split()) == (0, [b"mldev", version("mldev-sim").encode()])
 
 
+def test_a_python_without_lzma_loads_every_command():
+    program = "import sys, mldev.cli; sys.modules['lzma'] = None; mldev.cli.main()"
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_help_lists_every_command():
     outcome = mldev("")
     assert outcome.status == 0
@@ -128,7 +134,8 @@ mldev.cli.main()
         "test --test inference_ordered --filelist tones.tflite,in.bin,out.bin",
     ],
 )
-def test_ctrl_c_ends_a_stuck_kernel_and_leaves_no_file(line):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_stuck_kernel_and_leaves_no_file(line, number):
     np.zeros(128, np.float32).tofile("in.bin")
     before = set(os.listdir())
     with subprocess.Popen(
@@ -139,9 +146,9 @@ def test_ctrl_c_ends_a_stuck_kernel_and_leaves_no_file(line):
     ) as process:
         try:
             assert process.stdout.readline() == b"stuck\n"
-            process.send_signal(signal.SIGINT)
+            process.send_signal(number)
             _, errors = process.communicate(timeout=20)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (130, b"")
+    assert (process.returncode, errors) == (128 + number, b"")
     assert set(os.listdir()) == before

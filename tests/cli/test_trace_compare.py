@@ -77,6 +77,15 @@ def test_rounding_reaches_both_commands():
     assert mldev("compare tones.tflite many.npy t.npz").status == 1
 
 
+def test_compare_fails_for_a_layer_that_it_could_not_read():
+    mldev("trace tones.tflite clips.npy -o t.npz")
+    with np.load("t.npz") as trace:
+        np.savez("card.npz", **dict(trace) | {"7_scores": np.zeros((5, 16), np.int8)})
+    outcome = mldev("compare tones.tflite clips.npy card.npz")
+    assert outcome.status == 1
+    assert outcome.out.endswith("Not checked, so a fault may hide there: 7_scores\n")
+
+
 def test_compare_fails_if_it_paired_nothing(clips):
     np.savez("dump.npz", mystery=np.zeros(3), levels=np.zeros(3), audio=clips)
     outcome = mldev("compare tones.tflite clips.npy dump.npz")

@@ -66,6 +66,24 @@ def test_a_constant_that_differs_fails_without_blaming_a_layer():
     assert verdicts(result)["levels/bias"] == "differs"
 
 
+@pytest.mark.parametrize(
+    ("kept", "added", "unchecked"),
+    [
+        (["filters"], {}, ()),
+        (["filters", "levels", "scores"], {"scratch": np.zeros(3)}, ()),
+        (["filters", "levels"], {"output": np.zeros((2, 8), np.int8)}, ("output",)),
+        (["filters", "scores"], {"levels": np.zeros((2, 16), np.int8)}, ("levels",)),
+        (["filters", "levels", "scores"], {"7": np.zeros((2, 8), np.int8)}, ("7",)),
+        (["filters", "levels", "scores"], {"7": litert_dump()["scores"]}, ()),
+    ],
+    ids=["first layers", "extra", "renamed output", "padded", "two values", "twice"],
+)
+def test_only_what_was_checked_passes(kept, added, unchecked):
+    dump = {name: values for name, values in litert_dump().items() if name in kept}
+    result = compare(MODEL, [CLIPS], dump | added)
+    assert (result.unchecked, result.passed) == (unchecked, not unchecked)
+
+
 def test_steps():
     dump = litert_dump()
     dump["scores"][0, 0] ^= 1

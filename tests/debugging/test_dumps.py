@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mldev.debugging import compare, debug_lines, dumps, trace
+from mldev.descriptors.debug import debug_line
 from mldev.errors import ValidationError
 from support.dumps import CLIP, GRAPH, read_damaged, seed_files
 
@@ -57,6 +58,51 @@ def test_a_folder(tmp_path):
     assert (len(result.findings), result.unpaired) == (4, ())
 
 
+def test_a_folder_of_raw_tensors(tmp_path):
+    for name, record in zip(["3.bin", "levels.BIN", "scores.raw"], RECORDS, strict=True):
+        record.value.tofile(tmp_path / name)
+    assert_all_match(compare(GRAPH, [CLIP], tmp_path))
+    (RECORDS[2].value ^ 1).tofile(tmp_path / "scores.raw")
+    assert [layer.name for layer in compare(GRAPH, [CLIP], tmp_path).wrong_layers] == ["scores"]
+
+
+def test_raw_real_values_need_the_option(tmp_path):
+    ((RECORDS[2].value.astype(np.float32) + 128) / 256).tofile(tmp_path / "scores.bin")
+    assert compare(GRAPH, [CLIP], tmp_path, dequantized=True).passed
+    result = compare(GRAPH, [CLIP], tmp_path)
+    assert result.unpaired == (("scores", "expected 8 bytes for int8 (1, 8), got 32"),)
+    assert not result.passed
+
+
+def line(guid, name, values):
+    return debug_line(guid, name, 0, values) + "\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["Activation:SIGMOID:0:2", "Resize:NEAREST_NEIGHBOR:0:2", "Broadcast_to:0:2", "LRN:0:2"]
+)
+def test_each_form_of_arm_nns_names_pairs(tmp_path, name):
+    result = compare_text(tmp_path, line(9, name, RECORDS[2].value ^ 1))
+    assert [layer.name for layer in result.wrong_layers] == ["scores"]
+
+
+def test_arm_nns_first_layers_pass_with_its_constants_and_inner_steps(tmp_path):
+    bias, filters = GRAPH.network.constants[5], RECORDS[0].value
+    one_run = [
+        line(20, "Constant:levels/bias", bias),
+        line(22, "Reshape_for:FullyConnected:0:0", CLIP),
+        line(21, "FullyConnected:0:0", filters ^ 1),
+        line(23, "ExpandDims:0:0", filters),
+    ]
+    (tmp_path / "dump.log").write_text("".join(one_run) * 2)
+    result = compare(GRAPH, [np.concatenate([CLIP, CLIP])], tmp_path / "dump.log")
+    assert result.passed
+    assert [finding.entry for finding in result.findings] == [
+        "Constant:levels/bias",
+        "ExpandDims:0:0",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -75,7 +121,7 @@ def test_bad_lines_are_named(tmp_path, text, cause):
 
 def test_pickles_are_never_loaded(tmp_path):
     pickled = np.array([{"from": "the card"}] * 8)
-    np.savez(tmp_path / "d.npz", levels=RECORDS[1].value, notes=pickled)
+    np.savez(tmp_path / "d.npz", scores=RECORDS[2].value, notes=pickled)
     assert compare(GRAPH, [CLIP], tmp_path / "d.npz").passed
     np.savez(tmp_path / "d.npz", levels=pickled)
     with pytest.raises(ValidationError, match="got object"):

@@ -3,14 +3,14 @@
 import csv
 import importlib.util
 import io
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import attrs
 import typer
 
+from mldev.cli.destinations import check_writable, claim
 from mldev.cli.output import print_json, printable
 from mldev.cli.reports.text import describe_plan, describe_report
 from mldev.errors import MLDevError, ValidationError
@@ -31,27 +31,26 @@ _STDOUT = Path("-")
 _FIGURES = ("offered", "completed", "rejected", "failed", "loss", "throughput", "slo_met")
 
 
-def check_writable(option: str, path: Path | None) -> None:
-    """Refuse now what would otherwise fail after a long run."""
-    if path is None:
-        return
-    if path.suffix.lower() == ".toml":
-        raise ValidationError(f"{option} takes the file to write, and would overwrite {path}")
-    is_stream = path.exists() and not path.is_file()
-    if path.is_dir() or not os.access(path if is_stream else path.parent, os.W_OK):
-        raise ValidationError(f"{option}: expected a file in a folder that is writable, got {path}")
-
-
 @attrs.frozen
 class Outputs:
+    """The files that `load` or `plan` was asked for. The run itself writes the `trace`."""
+
     json: Path | None
     csv: Path | None
     page: Path | None
+    trace: Path | None = None
 
-    def __attrs_post_init__(self) -> None:
-        check_writable("--json", None if self.json == _STDOUT else self.json)
-        check_writable("--csv", self.csv)
-        check_writable("--report", self.page)
+    def claim(self, inputs: Iterable[Path]) -> None:
+        """Refuse now what would lose a file, or fail after a long run."""
+        json = None if self.json == _STDOUT else self.json
+        paths = {"--json": json, "--csv": self.csv, "--report": self.page, "--trace": self.trace}
+        for option, path in paths.items():
+            if path and path.suffix.lower() == ".toml":
+                raise ValidationError(
+                    f"{option} takes the file to write, and would overwrite {path}"
+                )
+            check_writable(option, path)
+        claim(paths.values(), inputs)
         if self.page and not importlib.util.find_spec("matplotlib"):
             raise MLDevError('--report needs pip install ".[plot]" in a clone of mldev')
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from mldev.cli.output import format_seconds, print_line, print_table
+from mldev.cli.output import format_rate, format_seconds, print_line, print_table
 from mldev.harness import Plan, Point, Report
-from mldev.harness.report.figures import Check, Figures, Summary
+from mldev.harness.report.figures import OVERLOAD, Check, Figures, Summary
 
 _METRICS = list(attrs.fields_dict(Summary))
 
@@ -66,7 +66,7 @@ def describe_plan(plan: Plan) -> Text:
             for point in plan.configurations
         ]
         tables.append(Table("Configurations", [*(f">{n}" for n in names), *_OUTCOME], rows))
-    rows = [[f"{point.rate:,.0f}", *_outcome(point, plan)] for point in plan.curve]
+    rows = [[format_rate(point.rate), *_outcome(point, plan)] for point in plan.curve]
     tables.append(Table(curve_title(plan), [">offered/s", *_OUTCOME], rows))
     if plan.pick:
         tables.append(_slo_table(report, "SLOs at the pick"))
@@ -92,9 +92,9 @@ def _conditions(report: Report) -> str:
 def _value(metric: str, value: float | None) -> str:
     if value is None:
         return "-"
-    if metric == "loss":
+    if metric in ("loss", OVERLOAD):
         return f"{value * 100:.3g}%"
-    return f"{value:,.1f}" if metric == "throughput" else format_seconds(value)
+    return format_rate(value) if metric == "throughput" else format_seconds(value)
 
 
 def _report_tables(report: Report) -> Iterator[Table]:
@@ -190,9 +190,9 @@ def _outcome(point: Point, plan: Plan) -> list[str]:
     elif not report.passed:
         verdict = "WRONG outputs"
     else:
-        verdict = "met" if report.sustained else "MISSED: queue filling"
+        verdict = "met"
     return [
-        f"{total.throughput:,.0f}",
+        format_rate(total.throughput),
         _value("p50", total.latency.p50),
         _value("p99", total.latency.p99),
         _value("loss", total.loss),
@@ -213,8 +213,11 @@ def _recommendation(plan: Plan) -> Iterator[str]:
     if plan.configurations:
         yield "The smallest configuration that meets the SLOs:"
     else:
-        yield f"The highest load that meets the SLOs is {plan.pick.rate:,.0f} ops/s:"
+        yield f"The highest load that meets the SLOs is {format_rate(plan.pick.rate)} ops/s:"
     for name, value in plan.pick.settings.items():
         yield f"  {name} = {_setting(value)}"
     seeds = ", ".join(str(report.seed) for report in plan.confirmations)
-    yield f"Confirmed on fresh seeds: {seeds}." if seeds else "Not confirmed on fresh seeds."
+    if plan.deterministic:
+        yield "The run is deterministic: other seeds give the very same figures."
+    else:
+        yield f"Confirmed on fresh seeds: {seeds}." if seeds else "Not confirmed on fresh seeds."

@@ -12,6 +12,11 @@ VERSION = 1
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 
+OVERLOAD = "overload"
+"""The device cannot go on carrying the load. The value is the share of ops left unserved."""
+OUTAGE = "outage"
+"""The device crashed, or every engine that could serve the stream hung."""
+
 
 @attrs.frozen(kw_only=True)
 class Summary:
@@ -47,7 +52,10 @@ class Figures:
 
 @attrs.frozen(kw_only=True)
 class Check:
-    """One term of an SLO. With nothing to measure, `value` is None and the term is missed."""
+    """One term of an SLO. With nothing to measure, `value` is None and the term is missed.
+
+    Every SLO implies the terms `OVERLOAD` and `OUTAGE`, which are listed only when missed.
+    """
 
     metric: str
     limit: float
@@ -81,17 +89,25 @@ class ModelFigures:
 
 @attrs.frozen(kw_only=True)
 class EngineFigures:
+    """`hung` is from the replication in which most engines hung."""
+
     utilization: float
+    hung: bool = False
 
 
 @attrs.frozen(kw_only=True)
 class QueueFigures:
-    """Depth is the number of ops in flight: accepted, and not yet dequeued."""
+    """Depth is the number of ops in flight: accepted, and not yet dequeued.
+
+    `left_over` counts those in flight when arrivals stopped, and `drain` is how long they took.
+    """
 
     mean_depth: float
     max_depth: int
     depth_series: list[float] = attrs.field(repr=False)
     growing: bool
+    left_over: int = 0
+    drain: float = 0.0
 
 
 @attrs.frozen(kw_only=True)
@@ -132,12 +148,6 @@ class Report:
     generator: GeneratorFigures | None
     outputs: OutputFigures | None
     warnings: list[str]
-
-    @property
-    def sustained(self) -> bool:
-        """Whether it passed, and not only because it ended while an SLO's queue was filling."""
-        guarded = (self.queue_pairs[stream.queue_pair] for stream in self.streams if stream.slo)
-        return self.passed and not any(queue.growing for queue in guarded)
 
     @property
     def passed(self) -> bool:

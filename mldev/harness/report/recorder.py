@@ -52,12 +52,15 @@ class Depth:
 
     peak: int = 0
     area: float = 0.0
+    left_over: int = 0
+    last_left: int = 0
     window_areas: Array = attrs.Factory(_series)
     _still_in_flight: Array = attrs.Factory(lambda: np.zeros(0, np.int64))
 
     def add(self, enqueued: Array, dequeued: Array, warmup: int, edges: Array) -> None:
         """Take the next ops to leave. A queue pair keeps order, so both arrays are sorted."""
-        end = edges[-1]
+        end, self.last_left = edges[-1], int(dequeued[-1])
+        self.left_over += int(np.count_nonzero(dequeued > end))
         self.area += float(
             (dequeued.clip(warmup, end) - enqueued.clip(warmup, end)).sum(dtype=np.float64)
         )
@@ -72,6 +75,8 @@ class Depth:
     def merge(self, other: Self) -> None:
         self.peak = max(self.peak, other.peak)
         self.area += other.area
+        self.left_over += other.left_over
+        self.last_left = max(self.last_left, other.last_left)
         self.window_areas += other.window_areas
 
 
@@ -98,6 +103,8 @@ class Recorder:
         self.lag = Histogram()
         self.checked = 0
         self.wrong = 0
+        self.crashed = False
+        self.hung: set[int] = set()  # Engines.
 
     def add_successes(
         self, stream: int, scheduled: Array, started: Array, completed: Array, dequeued: Array
@@ -133,3 +140,5 @@ class Recorder:
         self.lag.merge(other.lag)
         self.checked += other.checked
         self.wrong += other.wrong
+        self.crashed |= other.crashed
+        self.hung = max(self.hung, other.hung, key=len)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mldev.faults import Corrupt
 from mldev.harness.report.figures import (
+    OUTAGE,
     PERCENTILES,
     Check,
     EngineFigures,
@@ -56,7 +57,13 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
     seconds *= scenario.replications
     total = Figures(**_figures(_total(pooled), samples[-1], seconds))
     streams = [
-        _stream_figures(name, stream, tally, _figures(tally, values, seconds))
+        _stream_figures(
+            name,
+            stream,
+            tally,
+            _figures(tally, values, seconds),
+            _is_down(scenario, stream, pooled),
+        )
         for name, stream, tally, values in zip(
             scenario.stream_names, scenario.streams, pooled.streams, samples[:-1], strict=True
         )
@@ -67,7 +74,7 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
     utilization = np.array(pooled.busy, np.float64) / (seconds * NS)
     widths = np.diff(pooled.edges) * scenario.replications
     queues = [
-        _queue_figures(depth, seconds, widths, _steady_ops(scenario, index))
+        _queue_figures(depth, seconds, widths, pooled.end, _steady_ops(scenario, index))
         for index, depth in enumerate(pooled.depths)
     ]
     return Report(
@@ -82,7 +89,10 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
         streams=streams,
         models=[_model_figures(name, sizes) for name, sizes in pooled.batch_sizes.items()],
         utilization=float(utilization.mean()),
-        engines=[EngineFigures(utilization=share) for share in utilization.tolist()],
+        engines=[
+            EngineFigures(utilization=share, hung=index in pooled.hung)
+            for index, share in enumerate(utilization.tolist())
+        ],
         queue_pairs=queues,
         window=scenario.end / WINDOWS,
         generator=generator,
@@ -134,9 +144,11 @@ def _figures(tally: Tally, samples: _Samples, seconds: float) -> dict[str, Any]:
 
 
 def _stream_figures(
-    name: str, stream: Stream, tally: Tally, figures: dict[str, Any]
+    name: str, stream: Stream, tally: Tally, figures: dict[str, Any], is_down: bool
 ) -> StreamFigures:
-    checks = _checks(stream.slo, figures["latency"], tally) if stream.slo else []
+    checks = slo_checks(stream.slo, Figures(**figures)) if stream.slo else []
+    if stream.slo and is_down:
+        checks.append(Check(metric=OUTAGE, limit=0.0, value=None, met=False))
     # A fraction is shown only if at least one op lies beyond it.
     count = tally.latency.count
     fractions = list(itertools.takewhile(lambda below: (1 - below) * count >= 1, _FRACTIONS))
@@ -158,9 +170,17 @@ def _stream_figures(
     )
 
 
-def _checks(slo: Slo, latency: Summary, tally: Tally) -> list[Check]:
-    terms = [(name, limit, getattr(latency, name)) for name, limit in slo.latency_limits.items()]
-    terms.append(("loss", slo.max_loss, _loss(tally) if tally.offered else None))
+def _is_down(scenario: Scenario, stream: Stream, recorder: Recorder) -> bool:
+    """A dead device stops a closed loop's callers too, so their losses would not show it."""
+    pin = next(model.pin for model in scenario.models if model.name == stream.model)
+    return recorder.crashed or recorder.hung.issuperset(pin or range(scenario.device.engines))
+
+
+def slo_checks(slo: Slo, figures: Figures) -> list[Check]:
+    """Hold `figures` to each term that `slo` states."""
+    limits = slo.latency_limits
+    terms = [(name, limit, getattr(figures.latency, name)) for name, limit in limits.items()]
+    terms.append(("loss", slo.max_loss, figures.loss if figures.offered else None))
     return [
         Check(metric=metric, limit=limit, value=value, met=value is not None and value <= limit)
         for metric, limit, value in terms
@@ -198,13 +218,17 @@ def _is_growing(depths: Array, steady_ops: float) -> bool:
     return bool(steady_ops and (np.diff(quarters) > 0).all() and quarters[3] - quarters[1] > noise)
 
 
-def _queue_figures(depth: Depth, seconds: float, widths: Array, steady_ops: float) -> QueueFigures:
+def _queue_figures(
+    depth: Depth, seconds: float, widths: Array, end: int, steady_ops: float
+) -> QueueFigures:
     series = (depth.window_areas / np.maximum(widths, 1)).clip(0).round(6)
     return QueueFigures(
         mean_depth=depth.area / (seconds * NS),
         max_depth=depth.peak,
         depth_series=series.tolist(),
         growing=_is_growing(series, steady_ops),
+        left_over=depth.left_over,
+        drain=max(depth.last_left - end, 0) / NS,
     )
 
 

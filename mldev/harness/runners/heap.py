@@ -157,6 +157,7 @@ class HeapDriver:
     ) -> None:
         """A crashed device fails its ops, and refuses all that come later."""
         scheduler, traffic = self._scheduler, self._traffic
+        traffic.recorder.crashed = True
         scheduler.fail(scheduler.unfinished_ops(), ErrorCode.DEVICE_FAULT, str(crash), now)
         self._abandon_runs(now)
         self._collect(now)
@@ -167,6 +168,8 @@ class HeapDriver:
 
     def _abandon_runs(self, now: int) -> None:
         for engine in self._scheduler.engines:
+            if engine.hung:
+                self._traffic.recorder.hung.add(engine.index)
             if engine.run is not None:
                 self._traffic.ran(engine.run, now)
         self._scheduler.abandon_runs(now, free_hung=False)

@@ -103,6 +103,9 @@ class LiveDriver:
                         group.cancel_scope.cancel()
                 except ExceptionGroup as errors:
                     raise errors.exceptions[0] from None
+                runtime = device._runtime
+                traffic.recorder.crashed = runtime.crash_cause is not None
+                traffic.recorder.hung = {e.index for e in runtime.scheduler.engines if e.hung}
 
     async def _deploy(self) -> None:
         models, cases = {}, {}

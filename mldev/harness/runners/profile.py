@@ -42,6 +42,7 @@ def profile(
     each doubling). A time is all that a run holds its engine for, with the hop to its thread,
     while `engines` are busy; below the largest count, some are lone calls from idle. `inputs` are
     samples joined on axis 0, one array per input, repeated as needed; the default is random data.
+    The table says whether the model's runs can overlap.
     `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
     run that fails.
     """
@@ -81,7 +82,7 @@ def profile(
         "runs": sum(map(len, times.values())),
         "machine": f"{platform.system()} {platform.machine()}",
     }
-    return Table.from_samples(times, about=about)
+    return Table.from_samples(times, about=about, concurrent=graph.concurrent)
 
 
 def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | None) -> list[int]:

@@ -7,6 +7,7 @@ import attrs
 
 from mldev.core.timeline import Timeline
 from mldev.harness.report.figures import Report
+from mldev.harness.report.overload import with_overloads
 from mldev.harness.report.recorder import Recorder
 from mldev.harness.report.summary import summarize
 from mldev.harness.runners.heap import HeapDriver
@@ -47,7 +48,7 @@ def run(
                 run_in_real_time(loaded, traffic, own_timeline)
             yield traffic.close()
 
-    report = summarize(spec, replications())
+    report = with_overloads(spec, summarize(spec, replications()), run)
     if timeline is None or trace is None:
         return report
     timeline.save(trace)

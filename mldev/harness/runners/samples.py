@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mldev.descriptors.memcopy import matches_after_axis_0
 from mldev.errors import ValidationError
 from mldev.graph import Graph
 from mldev.tensor import Array, TensorInfo
@@ -29,11 +30,9 @@ def sample_inputs(graph: Graph, inputs: Sequence[Array] | None, groups: int) -> 
 
 def _repeated(given: Array, info: TensorInfo, groups: int) -> Array:
     array = np.asarray(given, object if info.dtype == object else None)
-    sizes_fit = array.ndim == info.rank and all(
-        declared in (None, size)
-        for declared, size in zip(info.shape[1:], array.shape[1:], strict=True)
-    )
-    if not (sizes_fit and len(array) and array.dtype == info.dtype):
+    if not (
+        matches_after_axis_0(array.shape, info.shape) and len(array) and array.dtype == info.dtype
+    ):
         raise ValidationError(
             f"inputs: expected samples of {info} joined on axis 0, got {array.dtype} {array.shape}"
         )

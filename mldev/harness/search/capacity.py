@@ -52,11 +52,13 @@ class Plan:
 
     It is None if nothing did. `unconfirmed` has the better points that failed on a fresh seed.
     `configurations` has those tried, smallest first, and `curve` has latency against load.
+    `deterministic` says that the fresh seeds changed no figure, and so tested nothing new.
     """
 
     version: int = VERSION
     pick: Point | None
     confirmations: list[Report]
+    deterministic: bool = False
     unconfirmed: list[Point]
     configurations: list[Point]
     curve: list[Point]
@@ -103,7 +105,7 @@ def plan(
         return search.smallest(vary) if vary else search.highest()
 
 
-def _grid(scenario: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+def combinations(scenario: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     """Every combination of the values, smallest first."""
     if not all(isinstance(values, list | tuple | range) for values in vary.values()):
         raise fields.expected("vary", "a list of values for each field", vary)
@@ -131,7 +133,7 @@ class _Search:
     _warnings: list[str] = attrs.Factory(list)
 
     def smallest(self, vary: Mapping[str, Sequence[Any]]) -> Plan:
-        points = self._run(_grid(self.scenario, vary))
+        points = self._run(combinations(self.scenario, vary))
         found = self._first_confirmed(points)
         # With no pick, the curve shows how far the largest configuration gets.
         settings = (found.pick or points[-1]).settings
@@ -144,7 +146,7 @@ class _Search:
         while low and high and high / low > _RESOLUTION:
             quarters = [low * (high / low) ** (step / 4) for step in (1, 2, 3)]
             for load, point in self._run_loads(quarters).items():
-                if not point.report.sustained:
+                if not point.report.passed:
                     high = load
                     break
                 low = load
@@ -158,13 +160,13 @@ class _Search:
         """A multiple of the scenario's load that meets the SLOs, and a higher one that does not."""
         # Light loads can miss too, when ops sit out max_wait, so look both ways first.
         tried = self._run_loads([0.5, 1.0, 2.0])
-        while tried[load := max(tried)].report.sustained:
+        while tried[load := max(tried)].report.passed:
             room = load < _HIGHEST_LOAD and tried[load].report.total.loss < _SATURATED
             if not (higher := self._run_loads([load * 2] if room else [])):
                 self._warnings.append("The SLOs still held at the highest load worth trying.")
                 return load, None
             tried |= higher
-        while not (met := [load for load, point in tried.items() if point.report.sustained]):
+        while not (met := [load for load, point in tried.items() if point.report.passed]):
             load = min(tried)
             streams = tried[load].report.streams
             room = sum(streams[index].offered for index in self.scaled) >= 2 * _FEWEST_OPS
@@ -219,16 +221,21 @@ class _Search:
         found = functools.partial(Plan, configurations=[], curve=[])
         unconfirmed: list[Point] = []
         for point in candidates:
-            if not point.report.sustained:
+            if not point.report.passed:
                 continue
             base = with_settings(self.scenario, point.settings)
             # A scenario's replications take the seeds after its own, so these start past them.
             seeds = [base.seed + base.replications * (k + 1) for k in range(self.confirm)]
             reports = self.run_all(attrs.evolve(base, seed=seed) for seed in seeds)
-            if all(report.sustained for report in reports):
+            if all(report.passed for report in reports):
                 warnings = self._warnings + point.report.warnings
+                same = [attrs.evolve(each, seed=base.seed) == point.report for each in reports]
                 return found(
-                    pick=point, confirmations=reports, unconfirmed=unconfirmed, warnings=warnings
+                    pick=point,
+                    confirmations=reports,
+                    deterministic=bool(same) and all(same),
+                    unconfirmed=unconfirmed,
+                    warnings=warnings,
                 )
             unconfirmed.append(point)
         return found(pick=None, confirmations=[], unconfirmed=unconfirmed, warnings=self._warnings)

@@ -1,16 +1,13 @@
 """Where a sweep's points run: local processes, or a Dask cluster."""
 
 import contextlib
-import multiprocessing
-import os
-import signal
-import threading
-import time
+import re
+import warnings
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from multiprocessing.connection import Connection
+from concurrent.futures import CancelledError, Executor
 from typing import Any
 
+from mldev.engines.orphans import exit_when_cut, lifeline
 from mldev.errors import MLDevError, ValidationError
 
 _CONNECT_SECONDS = 10
@@ -19,37 +16,25 @@ _CONNECT_SECONDS = 10
 @contextlib.contextmanager
 def local_processes(workers: int | None = None) -> Iterator[Executor]:
     """A pool with a process for each core by default. An exception or Ctrl-C ends its work."""
-    # Forking a process that has threads, as BLAS and devices do, can deadlock the child.
-    context = multiprocessing.get_context("spawn")
-    lifeline, held_end = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(workers, context, _live_until_closed, (lifeline,))
-    with lifeline, held_end:
+    # loky's workers are not forked, which can deadlock beside threads, and import no script again.
+    from loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
+
+    # The line is cut before the pool is waited for, so that an error ends the work in progress.
+    with contextlib.ExitStack() as afterwards, lifeline() as line:
+        pool = ProcessPoolExecutor(workers, initializer=exit_when_cut, initargs=(line,))
+        afterwards.callback(pool.shutdown)
         try:
             yield pool
-        except BaseException as error:
-            held_end.close()
-            if isinstance(error, BrokenExecutor):
-                raise MLDevError(
-                    "a worker process died. In a script, start a sweep under "
-                    'if __name__ == "__main__":'
-                ) from error
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
+        except TerminatedWorkerError as error:
+            raise MLDevError(_cause_of_death(str(error))) from error
+        pool.shutdown()
 
 
-def _live_until_closed(lifeline: Connection) -> None:
-    """End this worker when its parent gives up or dies. Ctrl-C is the parent's to handle."""
-
-    def watch() -> None:
-        with contextlib.suppress(OSError):
-            lifeline.poll(None)
-        # Python 3.11's pool trips over cancelled futures if a worker dies before its shutdown.
-        time.sleep(0.1)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+def _cause_of_death(message: str) -> str:
+    if not (signal := re.search(r"SIG[A-Z]+", message)):
+        return "a worker process died"
+    hint = "; if memory ran out, use fewer workers" if signal[0] == "SIGKILL" else ""
+    return f"a worker process was killed by {signal[0]}{hint}"
 
 
 @contextlib.contextmanager
@@ -66,16 +51,55 @@ def dask_cluster(address: str) -> Iterator[Executor]:
     if not address.strip():
         raise ValidationError("scheduler: expected an address such as tcp://127.0.0.1:8786")
     try:
-        client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
+            client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except Exception as error:  # What answers at a wrong address can make Dask raise anything.
         raise ValidationError(f"scheduler: cannot connect to {address}: {error}") from error
     with client:
         try:
-            client.wait_for_workers(1, _CONNECT_SECONDS)
-        except TimeoutError as error:
-            raise MLDevError(f"scheduler: the cluster at {address} has no workers") from error
-        try:
+            _check_cluster(client, address)
             # Dask would otherwise take equal real-clock points for one, and reuse its result.
             yield client.get_executor(pure=False)
         except distributed.KilledWorker as error:
             raise MLDevError(f"a point killed its Dask workers: {error}") from error
+        except Exception as error:
+            if client.status == "running" and not isinstance(error, CancelledError):
+                raise
+            raise MLDevError(f"scheduler: lost the connection to {address}") from error
+
+
+def _check_cluster(client: Any, address: str) -> None:
+    """Points travel as pickles, which only the same Python, Dask and mldev are sure to read."""
+    try:
+        client.wait_for_workers(1, _CONNECT_SECONDS)
+    except TimeoutError as error:
+        raise MLDevError(f"scheduler: the cluster at {address} has no workers") from error
+
+    def installed() -> str:
+        """Nested, so that it travels by value to a machine that lacks mldev."""
+        from importlib import metadata
+
+        return ", ".join(
+            f"{name} {next((d.version for d in metadata.distributions(name=name)), 'missing')}"
+            for name in ("mldev-sim", "distributed")
+        )
+
+    # Asked first, since one Python cannot run a function that another has compiled.
+    versions = client.get_versions()
+    machines = {"its scheduler": versions["scheduler"], **versions["workers"]}
+
+    def require_same(here: str, found: dict[str, str]) -> None:
+        for name, there in found.items():
+            if there != here:
+                raise MLDevError(
+                    f"scheduler: the cluster at {address} does not match this machine: "
+                    f"{name} has {there}, and here is {here}"
+                )
+
+    def python(machine: Any) -> str:
+        return "Python " + ".".join(machine["host"]["python"].split(".")[:2])
+
+    require_same(python(versions["client"]), {name: python(m) for name, m in machines.items()})
+    on_scheduler = {"its scheduler": client.run_on_scheduler(installed)}
+    require_same(installed(), on_scheduler | client.run(installed))

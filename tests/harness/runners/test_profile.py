@@ -33,6 +33,13 @@ def test_a_profile_holds_the_time_of_a_function_and_can_time_it():
     assert mldev.simulate(main) == pytest.approx(table.times[4], abs=1e-9)
 
 
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_profile_says_whether_runs_overlap(concurrent):
+    info = mldev.TensorInfo((1,), "float32")
+    function = mldev.Graph.from_function(np.copy, [info], [info], concurrent=concurrent)
+    assert profile(function, max_batches=1, seconds=0, engines=2).concurrent is concurrent
+
+
 def test_every_small_size_is_timed_and_large_ones_closely():
     counts = list(profile(graph(np.negative), max_batches=300, seconds=0).times)
     assert counts[:32] == list(range(1, 33))

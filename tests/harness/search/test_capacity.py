@@ -19,6 +19,7 @@ def test_the_highest_rate_is_found_from_any_start(start):
     found = plan(simple(Constant(start), 0.5, slo=Slo(max=1e-3)))
     assert 1000 / 1.0125 <= found.pick.settings["streams[0].arrivals.rate"] <= 1000
     assert [report.seed for report in found.confirmations] == [1, 2, 3]
+    assert found.deterministic
     rates = [point.rate for point in found.curve]
     assert rates == sorted(rates)
     assert rates[0] < 300 < 1200 < rates[-1]
@@ -28,13 +29,14 @@ def test_the_highest_rate_agrees_with_md1():
     # A mean of 1.5 services is reached at half load.
     found = plan(simple(Poisson(400), 20, slo=Slo(mean=1.5e-3)), confirm=1)
     assert found.pick.rate == pytest.approx(500, rel=0.05)
+    assert not found.deterministic
 
 
 def test_a_short_run_does_not_recommend_more_than_the_device_can_do():
     # In one second, the backlog of 1,130 ops/s on a device that does 1,000 still meets this p99.
     scenario = simple(Poisson(1100), 1, slo=Slo(p99=0.2))
     report = harness.run(scenario)
-    assert report.slo_met
+    assert report.total.latency.p99 < 0.2
     assert "still filling" in report.warnings[0]
     assert 900 < plan(scenario).pick.settings["streams[0].arrivals.rate"] <= 1000
     assert plan(scenario, vary={"engines": [1, 2]}).pick.settings == {"engines": 2}

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +70,27 @@ def test_the_death_of_a_local_worker_is_an_error():
         pool.submit(os._exit, 1).result()
 
 
+def test_a_killed_worker_is_reported_as_that():
+    with pytest.raises(MLDevError, match="killed by SIGKILL"), harness.local_processes(1) as pool:
+        pool.submit(signal.raise_signal, signal.SIGKILL).result()
+
+
+def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, time\n"
+        "from mldev import harness\n"
+        "with harness.local_processes(1) as pool:\n"
+        "    print(pool.submit(lambda: os.getpid()).result(), flush=True)\n"
+        "    pool.submit(time.sleep, 3600).result()\n"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], **pipes) as parent:
+        worker = int(parent.stdout.readline())
+        parent.kill()
+        parent.communicate(timeout=30)  # The pipes close only when the worker has gone too.
+    assert worker != parent.pid
+
+
 def test_an_exception_ends_the_work_of_local_processes():
     def give_up():
         with harness.local_processes(1) as pool:
@@ -100,6 +123,42 @@ def test_plan_is_the_same_on_dask(cluster, tmp_path):
     local, remote = mldev(command), mldev(command, "--scheduler", cluster.scheduler_address)
     assert (local.status, remote.status) == (0, 0)
     assert local.json == remote.json
+
+
+def test_a_cluster_with_another_mldev_gets_one_line(cluster, tmp_path, monkeypatch):
+    (tmp_path / "mldev_sim-99.dist-info").mkdir()
+    (tmp_path / "mldev_sim-99.dist-info" / "METADATA").write_text("Name: mldev-sim\nVersion: 99\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    outcome = mldev("plan --scheduler", cluster.scheduler_address)
+    outcome.assert_refused("does not match", "here is mldev-sim 99")
+
+
+def test_a_lost_scheduler_gets_one_line(tmp_path):
+    pytest.importorskip("distributed")
+    serve = (
+        "import distributed, time\n"
+        "cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False,"
+        " protocol='tcp', host='127.0.0.1', dashboard_address='127.0.0.1:0')\n"
+        "print(cluster.scheduler_address, flush=True)\n"
+        "time.sleep(120)"
+    )
+    vary = "--vary duration=0.1,0.2,0.3,1000,1001,1002"
+    command = f"-m mldev plan {write(tmp_path, TOML)} {vary} --keep {tmp_path}"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", serve], **options) as server:
+        arguments = [*command.split(), "--scheduler", server.stdout.readline().strip()]
+        with subprocess.Popen([sys.executable, *arguments], **options) as client:
+            try:
+                while client.poll() is None and not list(tmp_path.glob("*.json")):
+                    time.sleep(0.02)
+                server.kill()
+                (line,) = client.communicate(timeout=60)[1].splitlines()
+            finally:
+                server.kill()
+                client.kill()
+    assert client.returncode == 2
+    assert "lost the connection" in line
+    assert "to go on, add --keep" in line
 
 
 def test_dask_needs_no_shared_disk_and_survives_a_killed_worker(cluster, tmp_path):

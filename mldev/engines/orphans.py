@@ -1,0 +1,29 @@
+"""Keeping worker processes from outliving their parent, even one that was killed."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+
+@contextlib.contextmanager
+def lifeline() -> Iterator[Connection]:
+    """A pipe for `exit_when_cut`. It is cut when the block ends, or when this process dies."""
+    workers_end, held_end = multiprocessing.Pipe(duplex=False)
+    with workers_end, held_end:
+        yield workers_end
+
+
+def exit_when_cut(line: Connection) -> None:
+    """The initializer of a worker that is spawned, not forked. Ctrl-C is its parent's to handle."""
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            line.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, name="mldev-lifeline", daemon=True).start()
