@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 
 import mldev
 from mldev.loaders import load_graph
-from mldev.loaders.tflite.operators import OPERATORS
 from support import tflite
 from support.corpus import Expected, acceptable_to_litert, model_paths
 
@@ -57,25 +55,3 @@ def test_every_tensor_equals_litert(path):
             if traced[index].dtype.kind == "f":
                 tolerance += cancellation_noise(expected, workload.inputs[0], index)
             tflite.assert_same(traced[index], expected[index], tolerance, workload.name)
-
-
-def operator_names(path):
-    builtin = {code: name for name, code in vars(schema.BuiltinOperator).items()}
-    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
-    used = {op.opcodeIndex for graph in model.subgraphs for op in graph.operators}
-    return {
-        code.customCode.decode()
-        if code.customCode
-        else builtin[max(code.builtinCode, code.deprecatedBuiltinCode)]
-        for code in map(model.operatorCodes.__getitem__, used)
-    }
-
-
-@pytest.mark.parametrize("path", model_paths("beyond"), ids=lambda path: path.stem)
-async def test_refusals_name_every_missing_operator(path):
-    missing = operator_names(path) - OPERATORS.keys()
-    assert missing
-    async with mldev.Device() as device:
-        with pytest.raises(mldev.ModelError) as refusal:
-            await device.load(path)
-    assert {name for name in missing if name not in str(refusal.value)} == set()

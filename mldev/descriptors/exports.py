@@ -22,6 +22,7 @@ from mldev.descriptors.convolution import (
     TransposeConvolution2dQueueDescriptor,
 )
 from mldev.descriptors.debug import DebugQueueDescriptor
+from mldev.descriptors.detection import DetectionPostProcessQueueDescriptor
 from mldev.descriptors.elementwise import (
     AdditionQueueDescriptor,
     AddNQueueDescriptor,
@@ -54,6 +55,10 @@ from mldev.descriptors.quantization import (
     CastQueueDescriptor,
     DequantizeQueueDescriptor,
     QuantizeQueueDescriptor,
+)
+from mldev.descriptors.recurrent import (
+    SvdfQueueDescriptor,
+    UnidirectionalSequenceLstmQueueDescriptor,
 )
 from mldev.descriptors.reductions import (
     ArgMinMaxQueueDescriptor,
@@ -103,6 +108,7 @@ __all__ = [
     "DepthToSpaceQueueDescriptor",
     "DepthwiseConvolution2dQueueDescriptor",
     "DequantizeQueueDescriptor",
+    "DetectionPostProcessQueueDescriptor",
     "DivisionQueueDescriptor",
     "ElementwiseBinaryQueueDescriptor",
     "ElementwiseUnaryQueueDescriptor",
@@ -144,10 +150,12 @@ __all__ = [
     "StackQueueDescriptor",
     "StridedSliceQueueDescriptor",
     "SubtractionQueueDescriptor",
+    "SvdfQueueDescriptor",
     "TensorInfo",
     "TileQueueDescriptor",
     "TopKQueueDescriptor",
     "TransposeConvolution2dQueueDescriptor",
     "TransposeQueueDescriptor",
+    "UnidirectionalSequenceLstmQueueDescriptor",
     "WorkloadInfo",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -61,6 +61,14 @@ class Graph:
     `run(inputs, 1)` as they are, and the outputs may have any shape."""
     state: GraphState | None = None
     """None for a model that keeps nothing from step to step."""
+    optional_infos: tuple[TensorInfo, ...] = ()
+    """Inputs that have a default. To give some, add a value or None for each to a lone op's."""
+    input_aliases: Mapping[str, str] = attrs.field(factory=dict)
+    """Other names for the inputs."""
+    unranked_inputs: frozenset[str] = frozenset()
+    """The inputs of an unbatched graph that take any rank."""
+    signatures: tuple[str, ...] = ()
+    """Those that the file has."""
     costs: tuple[Cost, ...] | None = None
     """One for each workload, or None if any is unknown."""
     weights: tuple[Array, ...] = ()

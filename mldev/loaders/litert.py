@@ -1,7 +1,7 @@
 """The LiteRT backend.
 
-Each sample is a separate `invoke` from the model's initial state. Resizing the batch axis would
-be unsafe, since nothing in a file says that its rows are independent.
+Each sample is a separate `invoke` wherever that gives the same result, so no tensor is resized for
+a merged run. Only a file whose rows may affect each other gets an op's tensors in one call.
 """
 
 import contextlib
@@ -9,15 +9,26 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from mldev.errors import ModelError
+from mldev.errors import MLDevError, ModelError
 from mldev.graph import Graph
+from mldev.graph.rows import rows_are_independent
+from mldev.graph.state import Stepped
+from mldev.loaders.axes import Shape, doubled, has_free_rows, is_batched, pinned
 from mldev.loaders.options import LiteRTOptions, parse_options
-from mldev.loaders.runtime import blank_inputs, group_by_group, runtime_graph
+from mldev.loaders.runtime import (
+    blank_inputs,
+    finishing_before_exit,
+    runtime_graph,
+    runtime_run,
+)
 from mldev.loaders.source import Source
+from mldev.loaders.tflite.advice import refuse_compiled
 from mldev.loaders.tflite.reader import ModelFile
+from mldev.loaders.tflite.translation import translate
 from mldev.tensor import Array, TensorInfo
 
 _RESOLVERS = {
@@ -25,95 +36,215 @@ _RESOLVERS = {
     "optimized": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
 }
-# These keep state that `reset_all_variables` leaves alone.
-_NEED_FRESH_INTERPRETER = {
-    *("VAR_HANDLE", "ASSIGN_VARIABLE"),
-    *("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
-}
+_RESOURCE_OPERATORS = {"VAR_HANDLE", "ASSIGN_VARIABLE"}
+_RANDOM_OPERATORS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
+_PLAUSIBLE_SIZE = 96
+"""For a free height or length, whose placeholder of 1 may fit no window."""
 
 
-def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
-    file = ModelFile(source.data)
+@finishing_before_exit
+def load(
+    source: Source, options: Mapping[str, Any] | None, signature: str | None, batched: bool | None
+) -> Graph:
+    settings, file = parse_options(LiteRTOptions, options), ModelFile(source.data, signature)
+    refuse_compiled(file)
     file.check_tensor_sizes()
+    if file.has_8_bit_svdf_state():
+        raise ModelError('LiteRT crashes on an SVDF whose state is int8; use backend="native"')
+    allowed = list(map(file.allowed_shape, file.inputs))
+    batched = is_batched(allowed) if batched is None else batched
+    stateful = file.has_variables() or bool(_RESOURCE_OPERATORS & file.all_operator_names())
+    if settings.input_shapes is not None:
+        shapes, whole = pinned(allowed, settings.input_shapes), False
+    else:
+        whole = not batched or (has_free_rows(allowed) and not stateful and _may_mix_rows(file))
+        shapes = (
+            allowed
+            if whole
+            else [file.shape(i)[:1] + file.allowed_shape(i)[1:] for i in file.inputs]
+        )
     try:
-        runner = _Runner(source.data, file, parse_options(LiteRTOptions, options))
+        runner = _Runner(source.data, file, settings, shapes)
     except (ValueError, RuntimeError) as error:
         raise ModelError(f"LiteRT refused it: {' '.join(str(error).split())}") from error
+    whole = whole and not (batched and runner.takes_one_row_only())
     return runtime_graph(
-        group_by_group(runner.invoke, runner.inputs, runner.outputs),
+        runner.invoke,
         runner.inputs,
         runner.outputs,
         source=source,
+        load=lambda changed, batched: load(changed, options, signature, batched),
+        batched=batched,
+        whole=whole,
         version=file.version(),
         backend="litert",
-        independent_rows=True,
-        reload=lambda changed: load(changed, options),
+        independent_rows=batched and not whole,
+        state=_InterpreterState(runner, batched) if stateful else None,
+        input_aliases=file.input_aliases(),
+        signatures=tuple(file.signatures),
     )
+
+
+def _plausible(shape: Shape) -> Shape:
+    return tuple(size or (_PLAUSIBLE_SIZE if axis else 1) for axis, size in enumerate(shape))
+
+
+def _may_mix_rows(file: ModelFile) -> bool:
+    shapes = [_plausible(file.allowed_shape(index)) for index in file.inputs]
+    try:
+        one, two = (translate(file, s, "litert", resized=True) for s in (shapes, doubled(shapes)))
+    except MLDevError:
+        return True
+    return not rows_are_independent(one.network, two.network)
+
+
+class _Subgraph:
+    """An interpreter, which holds the state of one stream."""
+
+    def __init__(self, interpreter: Any, file: ModelFile) -> None:
+        self._interpreter = interpreter
+        self._inputs, self._outputs = file.inputs, file.outputs
+        self._shapes: list[Shape] | None = None
+
+    def allocate(self, shapes: list[Shape]) -> None:
+        self._shapes = None
+        for index, shape in zip(self._inputs, shapes, strict=True):
+            self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
+    def invoke(self, *arrays: Array) -> list[Array]:
+        interpreter = self._interpreter
+        if (shapes := [array.shape for array in arrays]) != self._shapes:
+            self.allocate(shapes)
+        for index, array in zip(self._inputs, arrays, strict=True):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return list(map(interpreter.get_tensor, self._outputs))
+
+    def details(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self._interpreter.get_input_details(), self._interpreter.get_output_details()
+
+    def reset_variable_tensors(self) -> None:
+        self._interpreter.reset_all_variables()
+
+
+class _Signature:
+    """LiteRT reaches the other subgraphs only by name, and allocates them as it invokes them."""
+
+    def __init__(self, interpreter: Any, file: ModelFile) -> None:
+        self._runner = interpreter.get_signature_runner(file.signature)
+        self._inputs, self._outputs = (
+            file.signature_names("Inputs"),
+            file.signature_names("Outputs"),
+        )
+
+    def invoke(self, *arrays: Array) -> list[Array]:
+        results = self._runner(**dict(zip(self._inputs, arrays, strict=True)))
+        return [results[name] for name in self._outputs]
+
+    def details(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        inputs, outputs = self._runner.get_input_details(), self._runner.get_output_details()
+        return [inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs]
 
 
 class _Runner:
     """An interpreter is not thread-safe, so each engine's thread gets its own."""
 
-    def __init__(self, data: bytes, file: ModelFile, options: LiteRTOptions) -> None:
-        self._data = data
-        self._options = options
+    def __init__(
+        self, data: bytes, file: ModelFile, options: LiteRTOptions, shapes: Sequence[Shape]
+    ) -> None:
+        self._data, self._file, self._options = data, file, options
         self._local = threading.local()
         operators = file.all_operator_names()
-        self._reusable = not _NEED_FRESH_INTERPRETER & operators
-        self._has_variables = file.has_variables()
-        self._input_indices, self._output_indices = file.inputs, file.outputs
+        self._resets = file.has_variables()
+        # LiteRT can reset only the main subgraph's variable tensors.
+        self._reusable = not operators & (_RESOURCE_OPERATORS | _RANDOM_OPERATORS) and (
+            file.is_main or not self._resets
+        )
 
-        interpreter = self._new_interpreter()
-        self.inputs = [_tensor_info(one, free=True) for one in interpreter.get_input_details()]
-        self._resizes = not all(info.is_static for info in self.inputs)
+        trial = self.new_interpreter()
+        inputs = [_info(one, shape) for one, shape in zip(trial.details()[0], shapes, strict=True)]
+        self.inputs = file.named(inputs, "Inputs")
+        is_static = all(info.is_static for info in inputs)
         # A free axis's placeholder of 1 may fit no window. But only this finds a missing kernel.
-        must_allocate = not self._resizes or any(name.startswith("CUSTOM") for name in operators)
-        with contextlib.nullcontext() if must_allocate else contextlib.suppress(RuntimeError):
-            interpreter.allocate_tensors()
-        if not self._resizes and any(file.free_axes(i) not in ([], [0]) for i in file.outputs):
-            with contextlib.suppress(RuntimeError):  # A sound model may reject blank data.
-                self._invoke_on(interpreter, blank_inputs(self.inputs))
-        details = interpreter.get_output_details()
-        self.outputs = [_tensor_info(one, free=self._resizes) for one in details]
+        must_allocate = is_static or any(name.startswith("CUSTOM") for name in operators)
+        blank = blank_inputs(inputs)
+        if isinstance(trial, _Subgraph):
+            with contextlib.nullcontext() if must_allocate else contextlib.suppress(RuntimeError):
+                trial.allocate([array.shape for array in blank])
+        declared = list(map(file.allowed_shape, file.outputs))
+        if not file.is_main or any(not shape or None in shape[1:] for shape in declared):
+            with contextlib.suppress(
+                RuntimeError, ValueError
+            ):  # A sound model may reject blank data.
+                trial.invoke(*blank)
+        outputs = []
+        for index, details in zip(file.outputs, trial.details()[1], strict=True):
+            found: Any = tuple(size or None for size in details["shape"].tolist())
+            free = found if is_static else file.allowed_shape(index, found)
+            rows = free[:1] if any(None in shape[:1] for shape in shapes) else found[:1]
+            outputs.append(_info(details, rows + free[1:]))
+        self.outputs = file.named(outputs, "Outputs")
 
-    def invoke(self, *arrays: Array) -> list[Array]:
-        # Taken out while in use: after a failure, or a sample that left state, it is dropped.
-        slot = self._local.__dict__
-        if (interpreter := slot.pop("interpreter", None)) is None:
-            interpreter = self._new_interpreter()
-            if not self._resizes:
-                interpreter.allocate_tensors()
-        outputs = self._invoke_on(interpreter, arrays)
-        if self._reusable:
-            slot["interpreter"] = interpreter
-        return outputs
-
-    def _invoke_on(self, interpreter: Any, arrays: Sequence[Array]) -> list[Array]:
-        if self._resizes:
-            for index, array in zip(self._input_indices, arrays, strict=True):
-                interpreter.resize_tensor_input(index, array.shape)
-            interpreter.allocate_tensors()  # Quick if no shape changed.
-        if self._has_variables:
-            interpreter.reset_all_variables()
-        for index, array in zip(self._input_indices, arrays, strict=True):
-            interpreter.set_tensor(index, array)
-        interpreter.invoke()
-        return list(map(interpreter.get_tensor, self._output_indices))
-
-    def _new_interpreter(self) -> Any:
-        return Interpreter(
+    def new_interpreter(self) -> _Subgraph | _Signature:
+        interpreter = Interpreter(
             model_content=self._data,
             num_threads=self._options.threads,
             experimental_op_resolver_type=_RESOLVERS[self._options.kernels],
         )
+        return (_Subgraph if self._file.is_main else _Signature)(interpreter, self._file)
+
+    def invoke(self, *arrays: Array) -> list[Array]:
+        """From the initial state."""
+        # Taken out while in use: after a failure, or a sample that left state, it is dropped.
+        slot = self._local.__dict__
+        if (interpreter := slot.pop("interpreter", None)) is None:
+            interpreter = self.new_interpreter()
+        elif self._resets:
+            interpreter.reset_variable_tensors()
+        outputs: list[Array] = interpreter.invoke(*arrays)
+        if self._reusable:
+            slot["interpreter"] = interpreter
+        return outputs
+
+    def takes_one_row_only(self) -> bool:
+        """A file may call its axis 0 free, and yet reshape to a size that it has fixed."""
+        one = [_plausible(info.shape) for info in self.inputs]
+        return self._takes(one) and not self._takes(doubled(one))
+
+    def _takes(self, shapes: Sequence[Shape]) -> bool:
+        infos = [info.replace(shape=shape) for info, shape in zip(self.inputs, shapes, strict=True)]
+        try:
+            self.new_interpreter().invoke(*blank_inputs(infos))
+        except (RuntimeError, ValueError):
+            return False
+        return True
 
 
-def _tensor_info(details: Mapping[str, Any], *, free: bool) -> TensorInfo:
-    """With `free`, the axes after the first that the file's signature leaves open become None."""
-    shape: list[int | None] = details["shape"].tolist()
-    for axis in np.flatnonzero(details["shape_signature"] < 0) if free else ():
-        if 0 < axis < len(shape):
-            shape[axis] = None
+@attrs.frozen
+class _InterpreterState:
+    """LiteRT shows no resource variable, so a state is an interpreter for each group."""
+
+    runner: _Runner
+    batched: bool
+    revocable: bool = False
+
+    def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Stepped:
+        runner, (interpreters,) = self.runner, states
+        interpreters = interpreters or [runner.new_interpreter() for _ in range(groups)]
+        turns = iter(interpreters)
+        run = runtime_run(
+            lambda *arrays: next(turns).invoke(*arrays),
+            runner.inputs,
+            runner.outputs,
+            batched=self.batched,
+            whole=False,
+        )
+        return run(inputs, groups), [interpreters]
+
+
+def _info(details: Mapping[str, Any], shape: Shape) -> TensorInfo:
     dtype = np.dtype(details["dtype"])
     scale, zero_point = details["quantization"] if dtype.kind in "iu" else (0, 0)
     text = dtype.kind in "SU"

@@ -18,7 +18,7 @@ ModelSource: TypeAlias = FileSource | Graph
 @attrs.frozen
 class _Backend:
     module: str
-    """Imported on first use. It has `load(source, options) -> Graph`."""
+    """Imported on first use. It has `load(source, options, signature, batched) -> Graph`."""
     formats: tuple[Format, ...]
     extra: str | None = None
 
@@ -66,8 +66,10 @@ def load_graph(
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model's bytes"
     with as_model_error(label):
         file = read_source(source)
-        graph: Graph = _backend_module(backend, file).load(file, backend_options)
-        return graph.with_options(state=state, batched=batched)
+        graph: Graph = _backend_module(backend, file).load(
+            file, backend_options, signature, batched
+        )
+        return graph.with_options(state=state)
 
 
 def _backend_module(name: str | None, source: Source) -> Any:

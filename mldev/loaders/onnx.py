@@ -1,18 +1,28 @@
 """The onnxruntime backend."""
 
+import atexit
 import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnxruntime
+from google.protobuf.empty_pb2 import Empty  # type: ignore[import-untyped]
+from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[import-untyped]
 
 from mldev.errors import ModelError
 from mldev.graph import Graph
 from mldev.graph.boundary import boundary_infos
 from mldev.graph.graph import content_hash
+from mldev.loaders.axes import has_free_rows, is_batched
 from mldev.loaders.options import OnnxOptions, parse_options
-from mldev.loaders.runtime import Call, blank_inputs, group_by_group, runtime_graph
+from mldev.loaders.runtime import (
+    Call,
+    blank_inputs,
+    finishing_before_exit,
+    runtime_graph,
+    wait_for_calls,
+)
 from mldev.loaders.source import Source
 from mldev.tensor import Array, TensorInfo
 
@@ -26,39 +36,56 @@ _DTYPES = {
 _UNSET_VERSIONS = (0, np.iinfo(np.int64).max)
 _LOG_FATAL_ONLY = 4
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_GRAPH, _INPUT, _NAME, _TYPE, _TENSOR_TYPE, _SHAPE = 7, 11, 1, 2, 1, 2  # Fields in onnx.proto.
+
+_RUN_OPTIONS = onnxruntime.RunOptions()
+_RUN_OPTIONS.log_severity_level = _LOG_FATAL_ONLY  # A failure reaches its op, and needs no log.
 
 
-def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
+@atexit.register
+def _end_abandoned_calls() -> None:
+    _RUN_OPTIONS.terminate = True
+    wait_for_calls()
+    _RUN_OPTIONS.terminate = False
+
+
+@finishing_before_exit
+def load(
+    source: Source, options: Mapping[str, Any] | None, signature: str | None, batched: bool | None
+) -> Graph:
+    if signature is not None:
+        raise ModelError(f"signature: an ONNX model has none, got {signature!r}")
     session = _open_session(source, parse_options(OnnxOptions, options))
     inputs = [_tensor_info(node) for node in session.get_inputs()]
     outputs = [_tensor_info(node) for node in session.get_outputs()]
-    input_names, output_names = [info.name for info in inputs], [info.name for info in outputs]
-    quiet = onnxruntime.RunOptions()
-    quiet.log_severity_level = _LOG_FATAL_ONLY  # A failure reaches its op, and need not be logged.
+    optional = [
+        _tensor_info(n) for n in session.get_overridable_initializers() if n.type in _DTYPES
+    ]
+    input_names = [info.name for info in inputs + optional]
+    output_names = [info.name for info in outputs]
 
-    def call(*arrays: Array) -> list[Any]:
-        feed = dict(zip(input_names, arrays, strict=True))
-        return session.run(output_names, feed, quiet)  # type: ignore[no-any-return]
+    def call(*arrays: Array | None) -> list[Any]:
+        feed = {name: x for name, x in zip(input_names, arrays, strict=False) if x is not None}
+        return session.run(output_names, feed, _RUN_OPTIONS)  # type: ignore[no-any-return]
 
-    outputs = _with_known_ranks(call, inputs, outputs)
-    # Should axis 0 be time and not batches, one call fails the check of its outputs' rows, where
-    # a call for each row would give wrong results.
-    takes_batches = all(None in info.shape[:1] for info in inputs)
-
-    def call_with_scalars(*arrays: Array) -> list[Any]:
-        return [np.atleast_1d(one) for one in call(*arrays)]
-
-    whole = call if all(info.rank for info in outputs) else call_with_scalars
+    shapes, unranked = [info.shape for info in inputs], _unranked(source, inputs)
+    if batched is None:
+        batched = not unranked and is_batched(shapes)
+    if not batched:
+        inputs = [one.replace(shape=[None]) if one.name in unranked else one for one in inputs]
     version = session.get_modelmeta().version
     return runtime_graph(
-        whole if takes_batches else group_by_group(call, inputs, outputs),
+        call,
         inputs,
-        outputs,
+        _with_known_ranks(call, inputs, outputs, batched),
         source=source,
+        load=lambda changed, batched: load(changed, options, None, batched),
+        batched=batched,
+        whole=has_free_rows(shapes),
         version=content_hash([source.data]) if version in _UNSET_VERSIONS else str(version),
         backend="onnxruntime",
-        independent_rows=False,
-        reload=lambda changed: load(changed, options),
+        optional_infos=tuple(optional),
+        unranked_inputs=frozenset() if batched else unranked,
     )
 
 
@@ -97,16 +124,37 @@ def _tensor_info(node: Any) -> TensorInfo:
     return TensorInfo(shape, _DTYPES[node.type], name=node.name)
 
 
+def _unranked(source: Source, inputs: list[TensorInfo]) -> frozenset[str]:
+    """onnxruntime shows an unknown rank as it shows a scalar, so the file must tell."""
+    if all(info.rank for info in inputs):
+        return frozenset()
+    shapeless = {
+        _fields(entry, _NAME)[-1].decode(errors="replace")
+        for entry in _fields(source.data, _GRAPH, _INPUT)
+        if not _fields(entry, _TYPE, _TENSOR_TYPE, _SHAPE)
+    }
+    return frozenset(info.name for info in inputs if not info.rank and info.name in shapeless)
+
+
+def _fields(message: bytes, number: int, *deeper: int) -> list[Any]:
+    """The values at a path of field numbers. It needs no schema, and so no `onnx` package."""
+    fields = UnknownFieldSet(Empty.FromString(message))
+    values = [field.data for field in fields if field.field_number == number]
+    return [one for value in values for one in _fields(value, *deeper)] if deeper else values
+
+
 def _with_known_ranks(
-    call: Call, inputs: list[TensorInfo], outputs: list[TensorInfo]
+    call: Call, inputs: list[TensorInfo], outputs: list[TensorInfo], batched: bool
 ) -> list[TensorInfo]:
-    """onnxruntime shows an unknown rank as it shows a scalar, so a trial run must tell."""
+    """A trial run tells the rank of an output that declares none."""
     if all(info.rank for info in outputs):
         return outputs
     boundary_infos(inputs, "input")  # Refuses oversized inputs before any is allocated.
     with contextlib.suppress(Exception):  # A model may reject blank data and still be sound.
         return [
-            info.replace(shape=[*result.shape[:1], *[None] * (result.ndim - 1)])
+            info.replace(
+                shape=[None if axis or not batched else n for axis, n in enumerate(result.shape)]
+            )
             if not info.rank
             else info
             for info, result in zip(outputs, call(*blank_inputs(inputs)), strict=True)

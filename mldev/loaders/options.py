@@ -48,6 +48,7 @@ class NativeOptions:
 class LiteRTOptions:
     kernels: Kernels = attrs.field(default="xnnpack", validator=_one_of(Kernels))
     threads: int | None = attrs.field(default=None, validator=_thread_count)
+    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, validator=_shape_list)
 
 
 @attrs.frozen(kw_only=True)
@@ -66,6 +67,6 @@ def parse_options(kind: type[_Options], given: Mapping[str, Any] | None) -> _Opt
     if unknown := [key for key in given or () if key not in known]:
         raise ModelError(
             f"unknown backend option {', '.join(map(repr, unknown))}; "
-            f"this backend takes {' and '.join(map(repr, known))}"
+            f"this backend takes {', '.join(map(repr, known))}"
         )
     return kind(**(given or {}))

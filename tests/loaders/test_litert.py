@@ -2,39 +2,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
 
-import mldev
 from mldev.errors import ModelError
 from mldev.loaders import load_graph
 from support.layers import any_size_convolution
-from support.tflite import Op, Tensor, build, constant, describe, pack, random_values
+from support.tflite import Op, Tensor, build, constant, describe, pack
 
 SAMPLES = np.arange(6, dtype=np.float32).reshape(3, 2)
 
 
 def load(model, **options):
     return load_graph(model, "litert", options)
-
-
-def fresh_result(model, x):
-    interpreter = Interpreter(model_content=model)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
-    interpreter.invoke()
-    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
-
-
-async def assert_stateless(source):
-    """Within a merged run, between runs, and between engines."""
-    async with mldev.Device(engines=2) as device:
-        model = await device.deploy(source, backend="litert", max_batches=4)
-        rng = np.random.default_rng(0)
-        cases = [random_values(rng, model.info.input_info[0]) for _ in range(16)]
-        ops = device.queue_pairs[0].map(mldev.Op(model, x) for x in cases)
-        actual = [op.outputs[0] async for op in ops]
-    np.testing.assert_array_equal(actual, [fresh_result(source, x) for x in cases])
 
 
 @pytest.mark.parametrize("kernels", ["xnnpack", "optimized", "reference"])
@@ -46,41 +24,25 @@ def test_rows_never_mix(kernels):
     np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES)
 
 
-async def test_a_variable_tensor_is_reset():
-    x, state, y = Tensor((1, 2)), Tensor((1, 2), name="state"), Tensor((1, 2))
-    weights, bias = constant(np.eye(2), "float32"), constant([9, 9], "float32")
-    model = describe(Op("RNN", [x, weights, weights, bias, state], [y], "RNNOptions"), inputs=[x])
-    next(t for t in model.subgraphs[0].tensors if t.name == "state").isVariable = True
-    await assert_stateless(pack(model))
+def test_an_operator_that_only_litert_has_keeps_its_state():
+    x, state, y = Tensor((1, 2)), Tensor((1, 2), variable=True), Tensor((1, 2))
+    weights, bias = constant(np.eye(2), "float32"), constant([0, 0], "float32")
+    graph = load(build(Op("RNN", [x, weights, weights, bias, state], [y], "RNNOptions")))
+    np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES)
+    _, states = graph.state.step([SAMPLES], 3, [None])
+    np.testing.assert_array_equal(graph.state.step([SAMPLES], 3, states)[0][0], 2 * SAMPLES)
 
 
-def test_a_resource_variable_starts_afresh():
-    x, old, new = Tensor((1, 2)), Tensor((1, 2)), Tensor((1, 2))
-    handle, first_handle = (Tensor((), name="handle") for _ in range(2))
-    main = [
-        Op("CALL_ONCE", [], [], "CallOnceOptions", initSubgraphIndex=1),
-        Op("VAR_HANDLE", [], [handle], "VarHandleOptions", sharedName="sum"),
-        Op("READ_VARIABLE", [handle], [old]),
-        Op("ADD", [old, x], [new], "AddOptions"),
-        Op("ASSIGN_VARIABLE", [handle, new], []),
-    ]
-    initializer = [
-        Op("VAR_HANDLE", [], [first_handle], "VarHandleOptions", sharedName="sum"),
-        Op("ASSIGN_VARIABLE", [first_handle, constant([[1, 1]], "float32")], []),
-    ]
-    model = describe(*main, *initializer, outputs=[new])
-    graph, second = model.subgraphs[0], schema.SubGraphT()
-    for tensor in graph.tensors:
-        tensor.type = schema.TensorType.RESOURCE if tensor.name == "handle" else tensor.type
-    second.tensors, second.inputs, second.outputs = graph.tensors, [], []
-    graph.operators, second.operators = graph.operators[: len(main)], graph.operators[len(main) :]
-    model.subgraphs.append(second)
-    np.testing.assert_array_equal(load(pack(model)).run([SAMPLES], 3)[0], SAMPLES + 1)
+def test_a_free_axis_0_under_unknown_operators_goes_in_whole():
+    x, y = Tensor((None, 2)), Tensor((None, 2), "int64")
+    graph = load(build(Op("WHERE", [x], [y], "WhereOptions")))
+    assert not graph.independent_rows
+    np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], np.argwhere(SAMPLES))
 
 
-@pytest.mark.parametrize("name", ["trained_lstm", "vad_streaming"])
-async def test_real_stateful_models(model_dir, name):
-    await assert_stateless((model_dir / "beyond" / f"{name}.tflite").read_bytes())
+def test_an_output_with_no_declared_shape():
+    graph = load(build(Op("TILE", [Tensor((1, 2)), Tensor((2,), "int32")], [Tensor(())])))
+    assert graph.run([SAMPLES[:1], np.int32([3, 2])], 1)[0].shape == (3, 4)
 
 
 def test_threads_do_not_share_an_interpreter():

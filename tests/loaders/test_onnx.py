@@ -1,5 +1,7 @@
+import subprocess
 import sys
 
+import cloudpickle
 import numpy as np
 import onnx
 import onnx.parser
@@ -45,7 +47,7 @@ def test_info_comes_from_the_file(tmp_path):
         ("g (float[1, 2] x) => (float[1, 2] y) { y = Neg(x) }", [SAMPLES], -SAMPLES),
         ("g (float x) => (float y) { y = Neg(x) }", [SAMPLES[:, 0]], -SAMPLES[:, 0]),
         (
-            "g (float[N, 2] x, float k) => (float[N, 2] y) { y = Mul(x, k) }",
+            "g (float[1, 2] x, float k) => (float[1, 2] y) { y = Mul(x, k) }",
             [SAMPLES, np.float32([1, 2, 3])],
             SAMPLES * np.float32([[1], [2], [3]]),
         ),
@@ -65,8 +67,74 @@ def test_fixed_axes_scalars_and_text_take_several_batches(text, inputs, expected
 def test_a_model_that_reduces_over_axis_0_is_not_run_row_by_row():
     graph = load("g (float[T, 2] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
     assert graph.run([SAMPLES[1:2]], 1)[0].tolist() == [5]
-    with pytest.raises(OpError, match="INVALID_OUTPUT"):
-        graph.run([SAMPLES], 3)
+    outputs = graph.run([SAMPLES], 3)
+    assert outputs[0].tolist() == [15]
+    with pytest.raises(OpError, match=r"INVALID_OUTPUT: output 'y': expected 3 row"):
+        graph.check_rows(outputs, 3)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "batched"),
+    [
+        ("float[N, 2] x, float[N] k", True),
+        ("float[1, 2] x, float k", True),
+        ("float[N, 2] x, float k", False),
+        ("float[N, 2] x, float[1, 2] k", False),
+        ("float[T] x, float[T] k", False),
+        ("float[] x, float[1] k", False),
+    ],
+)
+def test_which_files_are_batched(inputs, batched):
+    data = parse(f"g ({inputs}) => (float[] y) {{ y = Mul(x, k) }}").SerializeToString()
+    assert load_graph(data).batched is batched
+    assert load_graph(data, batched=not batched).batched is not batched
+
+
+def test_an_unknown_rank_is_told_from_a_scalar():
+    graph = load("g (float[] x, float k) => (float[] y) { y = Mul(x, k) }")
+    assert graph.unranked_inputs == {"x"}
+    np.testing.assert_array_equal(graph.run([SAMPLES, np.array(2, "f")], 1)[0], 2 * SAMPLES)
+
+
+@pytest.mark.parametrize("rows", ["N", "1"])
+def test_an_input_with_a_default_may_be_given(rows):
+    graph = load(f"g (float[{rows}, 2] x, float[1] k = {{2}}) => (float[] y) {{ y = Mul(x, k) }}")
+    assert [[one.name for one in s] for s in (graph.input_infos, graph.optional_infos)] == [
+        ["x"],
+        ["k"],
+    ]
+    for extra, gain in ([], 2), ([None], 2), ([np.float32([3])], 3):
+        np.testing.assert_array_equal(graph.run([SAMPLES, *extra], 3)[0], gain * SAMPLES)
+
+
+def test_state_that_grows(tmp_path):
+    text = """g (float[N, T] past, float[N, 2] x) => (float[N, U] present, float[N] y)
+        { present = Concat<axis=1>(past, x)  y = ReduceMean<axes=[1], keepdims=0>(present) }"""
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    stored = cloudpickle.dumps(load_graph(tmp_path / "m.onnx", state={"past": "present"}))
+    (tmp_path / "m.onnx").unlink()
+    graph = cloudpickle.loads(stored)
+    _, states = graph.state.step([SAMPLES], 3, [None] * 3)
+    (means,), _ = graph.state.step([SAMPLES], 3, states)
+    np.testing.assert_allclose(means, 2 * SAMPLES.sum(1) / 5)
+
+
+ABANDON = """
+import sys, threading, time, numpy as np
+from mldev.loaders import load_graph
+graph = load_graph(sys.argv[1], backend_options={"threads": 1})
+def work():
+    while True:
+        graph.run([np.eye(64, dtype="f")], 64)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.05)
+"""
+
+
+def test_a_call_that_is_still_running_does_not_abort_the_exit(tmp_path):
+    products = " ".join(f"x{at + 1} = MatMul(x{at}, x0)" for at in range(200))
+    onnx.save(parse(f"g (float[N, 64] x0) => (float[N, 64] x200) {{ {products} }}"), tmp_path / "m")
+    assert subprocess.run([sys.executable, "-c", ABANDON, tmp_path / "m"]).returncode == 0
 
 
 def test_an_unknown_rank_is_found_by_a_trial_run():
@@ -120,6 +188,7 @@ def test_params_are_the_file():
     ("keywords", "message"),
     [
         ({"backend": "native"}, 'use backend="onnxruntime"'),
+        ({"signature": "main"}, "an ONNX model has none"),
         ({"backend": "onnx"}, "got 'onnx'"),
         ({"backend_options": {"rounding": "tflm"}}, "unknown backend option 'rounding'"),
         ({"backend_options": {"threads": 0}}, "'threads'"),

@@ -100,30 +100,6 @@ def test_sources_that_are_no_file(tmp_path):
         load_graph(abs)
 
 
-def test_every_unsupported_operator_is_named_with_the_way_out():
-    a, b, c, d = (Tensor((1, 2)) for _ in range(4))
-    model = describe(Op("LSTM", [a], [b]), Op("CUSTOM", [b], [c]), Op("SVDF", [c], [d]))
-    model.operatorCodes[1].customCode = "ethos-u"
-    with pytest.raises(ModelError, match=r"""CUSTOM 'ethos-u', LSTM, SVDF\. backend="litert\""""):
-        load_graph(pack(model))
-    model.operatorCodes[0].builtinCode, model.operatorCodes[0].deprecatedBuiltinCode = 0, -2
-    with pytest.raises(ModelError, match=r"INSTANCE_NORM, SVDF$"):
-        load_graph(pack(model, b"CIR0"))
-
-
-@pytest.mark.parametrize(
-    ("name", "operators"),
-    [
-        ("trained_lstm", ["UNIDIRECTIONAL_SEQUENCE_LSTM"]),
-        ("vad_streaming", ["ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"]),
-        ("person_detect_vela", ["CUSTOM 'ethos-u'"]),
-    ],
-)
-def test_real_models_beyond_the_native_backend(model_dir, name, operators):
-    with pytest.raises(ModelError, match=f"the operators {', '.join(operators)}\\."):
-        load_graph(model_dir / "beyond" / f"{name}.tflite")
-
-
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [

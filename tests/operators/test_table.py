@@ -5,8 +5,8 @@ import pytest
 
 from mldev.errors import ModelError
 from mldev.loaders import load_graph
-from mldev.loaders.tflite.operators import OPERATORS
-from support import layers
+from mldev.loaders.tflite.translation import SUPPORTED, VARIABLE_OPERATORS
+from support import layers, stateful
 from support.operators.draw import QUANTIZED, TYPES
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
@@ -29,6 +29,14 @@ LAYERS = {
     "FULLY_CONNECTED": layers.fully_connected,
     "AVERAGE_POOL_2D": lambda rng, dtype: layers.pool(rng, "AVERAGE_POOL_2D", dtype),
     "MAX_POOL_2D": lambda rng, dtype: layers.pool(rng, "MAX_POOL_2D", dtype),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": stateful.lstm,
+    "SVDF": stateful.svdf,
+}
+# These have no data type of their own, or options in bytes. tests/loaders tries them.
+TRIED_ELSEWHERE = {
+    *VARIABLE_OPERATORS,
+    "TFLite_Detection_PostProcess",
+    "Convolution2DTransposeBias",
 }
 
 
@@ -46,16 +54,18 @@ def model_of(name, dtype):
         return build(plain(name, dtype, {"BATCH_MATMUL": "BatchMatMulOptions"}.get(name)))
     op = LAYERS[name](np.random.default_rng(0), dtype if dtype in QUANTIZED else "float32")
     for tensor in (*op.inputs, *op.outputs):
-        if tensor is not None and tensor.data is None:
+        if tensor is not None and tensor.data is None and not tensor.variable:
             tensor.dtype = dtype
     return build(op)
 
 
 def test_the_table_lists_every_operator():
-    assert sorted(DOCUMENTED) == sorted(OPERATORS)
+    assert sorted(DOCUMENTED) == sorted(
+        name.removeprefix("CUSTOM ").strip("'") for name in SUPPORTED
+    )
 
 
-@pytest.mark.parametrize("name", DOCUMENTED)
+@pytest.mark.parametrize("name", [name for name in DOCUMENTED if name not in TRIED_ELSEWHERE])
 def test_listed_types_load_and_others_are_refused_by_name(name):
     assert set(DOCUMENTED[name]) <= {*TYPES, "complex64"}
     for dtype in dict.fromkeys((*TYPES, *DOCUMENTED[name])):

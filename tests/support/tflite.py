@@ -22,7 +22,10 @@ SAME, VALID = range(2)
 
 @dataclass(eq=False)
 class Tensor:
-    """One tensor of a model. With several scales, `axis` is the quantized dimension."""
+    """One tensor of a model. With several scales, `axis` is the quantized dimension.
+
+    A size of None is free. The dtype "resource" is a variable's handle.
+    """
 
     shape: tuple
     dtype: str = "float32"
@@ -31,6 +34,7 @@ class Tensor:
     axis: int = 0
     data: np.ndarray | None = None
     name: str = ""
+    variable: bool = False
 
 
 def constant(values, dtype=None, scale=None, zero_point=0, axis=0):
@@ -39,21 +43,30 @@ def constant(values, dtype=None, scale=None, zero_point=0, axis=0):
 
 
 class Op:
-    """An operator. An input of None is left out (-1). `fields` are those of the options table."""
+    """An operator. An input of None is left out (-1). `fields` are those of the options table.
 
-    def __init__(self, name, inputs, outputs, options=None, *, version=1, **fields):
+    With bytes for `options`, it is the custom operator `name`.
+    """
+
+    def __init__(self, name, inputs, outputs, options=None, *, version=1, inner=(), **fields):
+        self.intermediates = list(inner)
         self.name, self.inputs, self.outputs = name, list(inputs), list(outputs)
         self.options, self.version, self.fields = options, version, fields
 
 
 def tensor_type(dtype):
-    return getattr(schema.TensorType, np.dtype(dtype).name.upper())
+    return getattr(
+        schema.TensorType, ("resource" if dtype == "resource" else np.dtype(dtype).name).upper()
+    )
 
 
 def _write_tensor(tensor, index, buffers):
     written = schema.TensorT()
     written.name = tensor.name or f"t{index}"
-    written.shape = [int(size) for size in tensor.shape]
+    written.shape = [1 if size is None else int(size) for size in tensor.shape]
+    if None in tuple(tensor.shape):
+        written.shapeSignature = [-1 if size is None else size for size in tensor.shape]
+    written.isVariable = tensor.variable
     written.type = tensor_type(tensor.dtype)
     if tensor.scale is not None:
         scales = np.ravel(tensor.scale).tolist()
@@ -70,7 +83,8 @@ def _write_tensor(tensor, index, buffers):
 
 def _write_operator(op, indices, codes):
     code = schema.OperatorCodeT()
-    code.builtinCode = getattr(schema.BuiltinOperator, op.name)
+    is_custom = isinstance(op.options, bytes)
+    code.builtinCode = getattr(schema.BuiltinOperator, "CUSTOM" if is_custom else op.name)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
     code.version = op.version
     written = schema.OperatorT()
@@ -78,7 +92,10 @@ def _write_operator(op, indices, codes):
     codes.append(code)
     written.inputs = [-1 if tensor is None else indices[tensor] for tensor in op.inputs]
     written.outputs = [indices[tensor] for tensor in op.outputs]
-    if op.options:
+    written.intermediates = [indices[tensor] for tensor in op.intermediates] or None
+    if is_custom:
+        code.customCode, written.customOptions = op.name, list(op.options)
+    elif op.options:
         written.builtinOptionsType = getattr(schema.BuiltinOptions, op.options)
         written.builtinOptions = getattr(schema, f"{op.options}T")()
         for field, value in op.fields.items():
@@ -93,22 +110,40 @@ def describe(*ops, inputs=None, outputs=None):
     By default the inputs are the tensors that nothing writes, in order of first use, and the
     outputs are those that nothing reads.
     """
+    model = schema.ModelT()
+    model.version, model.subgraphs, model.signatureDefs = 3, [], None
+    model.buffers, model.operatorCodes = [schema.BufferT()], []
+    add_subgraph(model, *ops, inputs=inputs, outputs=outputs)
+    return model
+
+
+def add_subgraph(model, *ops, inputs=None, outputs=None):
     read = dict.fromkeys(tensor for op in ops for tensor in op.inputs if tensor is not None)
     written = dict.fromkeys(tensor for op in ops for tensor in op.outputs)
     if inputs is None:
-        inputs = [tensor for tensor in read if tensor.data is None and tensor not in written]
+        inputs = [t for t in read if t.data is None and t not in written and not t.variable]
     if outputs is None:
         outputs = [tensor for tensor in written if tensor not in read]
-    indices = {tensor: i for i, tensor in enumerate(dict.fromkeys([*inputs, *read, *written]))}
+    inner = [tensor for op in ops for tensor in op.intermediates]
+    indices = {t: i for i, t in enumerate(dict.fromkeys([*inputs, *read, *written, *inner]))}
 
-    model, graph = schema.ModelT(), schema.SubGraphT()
-    model.version, model.subgraphs = 3, [graph]
-    model.buffers, model.operatorCodes = [schema.BufferT()], []
+    graph = schema.SubGraphT()
     graph.tensors = [_write_tensor(tensor, i, model.buffers) for tensor, i in indices.items()]
     graph.operators = [_write_operator(op, indices, model.operatorCodes) for op in ops]
     graph.inputs = [indices[tensor] for tensor in inputs]
     graph.outputs = [indices[tensor] for tensor in outputs]
-    return model
+    model.subgraphs.append(graph)
+
+
+def add_signature(model, key, subgraph, inputs, outputs):
+    """Name a subgraph's inputs and outputs. Converters list them by name, as this does."""
+    graph, signature = model.subgraphs[subgraph], schema.SignatureDefT()
+    signature.signatureKey, signature.subgraphIndex = key, subgraph
+    signature.inputs, signature.outputs = (
+        [schema.TensorMapT(*entry) for entry in sorted(zip(names, indices, strict=True))]
+        for names, indices in [(inputs, graph.inputs), (outputs, graph.outputs)]
+    )
+    model.signatureDefs = [*(model.signatureDefs or ()), signature]
 
 
 def pack(model, identifier=b"TFL3"):
@@ -138,42 +173,58 @@ def random_cases(rng, tensors, count=3):
     return [[random_values(rng, tensor) for tensor in tensors] for _ in range(count)]
 
 
-def _invoke(model, inputs, **settings):
+def _interpreter(model, kernels=OpResolverType.BUILTIN_REF, **settings):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # LiteRT warns that preserving tensors is for debugging.
-        interpreter = Interpreter(
-            model_content=model,
-            experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-            **settings,
-        )
-    interpreter.allocate_tensors()
-    for detail, value in zip(interpreter.get_input_details(), inputs, strict=True):
+        return Interpreter(model_content=model, experimental_op_resolver_type=kernels, **settings)
+
+
+def _invoke(interpreter, inputs):
+    details = interpreter.get_input_details()
+    for detail, value in zip(details, inputs, strict=True):
+        if -1 in detail["shape_signature"] and tuple(detail["shape"]) != value.shape:
+            interpreter.resize_tensor_input(detail["index"], value.shape)
+    interpreter.allocate_tensors()  # It does nothing the second time, unless a shape has changed.
+    for detail, value in zip(details, inputs, strict=True):
         interpreter.set_tensor(detail["index"], value)
     interpreter.invoke()
-    return interpreter
-
-
-def reference(model, inputs):
-    """LiteRT's outputs for one case."""
-    interpreter = _invoke(model, inputs)
     return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+
+
+def reference(model, inputs, kernels=OpResolverType.BUILTIN_REF):
+    """LiteRT's outputs for one case."""
+    return _invoke(_interpreter(model, kernels), inputs)
+
+
+def reference_stream(model, frames):
+    """The outputs of one LiteRT interpreter for each frame in turn. A frame is a list of inputs."""
+    interpreter = _interpreter(model)
+    return [_invoke(interpreter, frame) for frame in frames]
 
 
 def micro(model, inputs):
     """TFLite Micro's first output for one case. The test is skipped where it has no wheel."""
+    return micro_stream(model, [inputs])[0]
+
+
+def micro_stream(model, frames):
     import pytest
 
     runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 20)
-    for index, value in enumerate(inputs):
-        interpreter.set_input(value, index)
-    interpreter.invoke()
-    return [interpreter.get_output(0)]
+    results = []
+    for frame in frames:
+        for index, value in enumerate(frame):
+            interpreter.set_input(value, index)
+        interpreter.invoke()
+        results.append([interpreter.get_output(0)])
+    return results
 
 
 def reference_tensors(model, inputs):
     """Every tensor that an operator writes in LiteRT for one case, by the file's index."""
-    interpreter = _invoke(model, inputs, experimental_preserve_all_tensors=True)
+    interpreter = _interpreter(model, experimental_preserve_all_tensors=True)
+    _invoke(interpreter, inputs)
     graph = schema.Model.GetRootAs(model).Subgraphs(0)
     operators = (graph.Operators(i) for i in range(graph.OperatorsLength()))
     written = (int(index) for operator in operators for index in operator.OutputsAsNumpy())
@@ -224,3 +275,18 @@ def assert_matches(model, cases, *, tolerance=1e-5, oracle=reference, **backend_
             assert_same(
                 actual, wanted, tolerance, f"output {index}, cases {group.start}:{group.stop}"
             )
+
+
+def assert_streams_match(graph, model, streams, *, tolerance=1e-5, oracle=reference_stream):
+    """Streams that share each run give what an interpreter of their own gives, and what they give
+    alone, bit for bit."""
+    expected = [oracle(model, frames) for frames in streams]
+    states, alone = [None] * len(streams), [None]
+    for step, frames in enumerate(zip(*streams, strict=True)):
+        outputs, states = graph.state.step(_join(frames), len(streams), states)
+        wanted = _join([results[step] for results in expected])
+        for actual, right in zip(outputs, wanted, strict=True):
+            assert_same(actual, right, tolerance, f"step {step}")
+        lone_outputs, alone = graph.state.step(_join(frames[:1]), 1, alone)
+        for lone, merged in zip(lone_outputs, outputs, strict=True):
+            assert_same(lone, merged[: len(lone)], 0, f"step {step} alone")

@@ -1,141 +1,133 @@
-"""Translates a file's operators into workloads for the native backend."""
+"""The native backend's graph of a .tflite or .circle file."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mldev.errors import MLDevError, ModelError
-from mldev.graph.assembler import Assembler, Assembly
+import attrs
+
+from mldev.errors import ErrorCode, MLDevError, ModelError, OpError
+from mldev.graph.assembler import Assembly
 from mldev.graph.graph import Graph
+from mldev.graph.rows import rows_are_independent
+from mldev.loaders.axes import Shape, doubled, has_free_rows, is_batched, pinned
 from mldev.loaders.options import NativeOptions, parse_options
 from mldev.loaders.source import Source
-from mldev.loaders.tflite.operator import Operator, Rounding, UnsupportedError
-from mldev.loaders.tflite.operators import OPERATORS
-from mldev.loaders.tflite.reader import FileOperator, ModelFile
-from mldev.tensor import TensorInfo
+from mldev.loaders.tflite.advice import refuse_compiled, suggest_litert
+from mldev.loaders.tflite.operator import UnsupportedError
+from mldev.loaders.tflite.reader import ModelFile
+from mldev.loaders.tflite.translation import SUPPORTED, translate
+from mldev.tensor import Array, TensorInfo
 
-_MAX_CORRECTED_BYTES = 1 << 24
-_WAY_OUT = '. backend="litert" runs more: `pip install ".[litert]"` in a clone of mldev'
 _NEEDS_SHAPES = ". Its dynamic axes are at placeholder sizes; set input_shapes (--input-shape)"
+_KEPT_SHAPES = 8
 
 
-def load(source: Source, options: Mapping[str, Any] | None) -> Graph:
-    settings = parse_options(NativeOptions, options)
-    file = ModelFile(source.data)
-    try:
-        if any(operator.name not in OPERATORS for operator in file.operators):
-            missing = sorted(file.all_operator_names() - OPERATORS.keys())
-            raise UnsupportedError(f"the operators {', '.join(missing)}")
-        assembly = _Translation(file, settings.rounding).run(_inputs(file, settings.input_shapes))
-    except UnsupportedError as error:
-        way_out = _WAY_OUT if source.format == "tflite" else ""
-        if not settings.input_shapes and any(any(file.free_axes(i)) for i in file.inputs):
-            way_out = _NEEDS_SHAPES + way_out
-        raise ModelError(f"the native backend does not support {error}{way_out}") from error
-    return Graph.from_assembly(assembly, source.name, file.version())
+def load(
+    source: Source, options: Mapping[str, Any] | None, signature: str | None, batched: bool | None
+) -> Graph:
+    return _Recipe(source, parse_options(NativeOptions, options), signature)(batched)
 
 
-def _inputs(file: ModelFile, shapes: Sequence[Sequence[int]] | None) -> list[TensorInfo]:
-    """The declared inputs, with the user's sizes for their dynamic axes."""
-    infos = list(map(file.tensor_info, file.inputs))
-    if shapes is None:
-        return infos
-    allowed = [
-        tuple(None if axis in file.free_axes(index) else n for axis, n in enumerate(info.shape))
-        for index, info in zip(file.inputs, infos, strict=True)
-    ]
-    if list(map(len, shapes)) != list(map(len, allowed)) or any(
-        fixed not in (None, size)
-        for fixed, size in zip(chain(*allowed), chain(*shapes), strict=True)
-    ):
-        raise ModelError(f"input_shapes: expected {allowed}, where None is any size, got {shapes}")
-    return [info.replace(shape=shape) for info, shape in zip(infos, shapes, strict=True)]
+@attrs.frozen(eq=False)
+class _Recipe:
+    source: Source
+    settings: NativeOptions
+    signature: str | None
+    weights: Mapping[int, Array] = attrs.field(factory=dict)
+    """Those that replace the file's, by tensor index."""
 
-
-class _Translation:
-    def __init__(self, file: ModelFile, rounding: Rounding) -> None:
-        self._file = file
-        self._rounding = rounding
-        self._assembler = Assembler()
-
-    def run(self, inputs: Sequence[TensorInfo]) -> Assembly:
-        refusals: dict[str, str] = {}  # The first for each kind of operator.
+    def __call__(self, batched: bool | None) -> Graph:
+        file = ModelFile(self.source.data, self.signature)
+        refuse_compiled(file)
+        allowed, given = list(map(file.allowed_shape, file.inputs)), self.settings.input_shapes
+        batched = is_batched(allowed) if batched is None else batched
+        shapes = list(map(file.shape, file.inputs)) if given is None else pinned(allowed, given)
+        has_placeholders = given is None and shapes != allowed
         try:
-            for index, info in zip(self._file.inputs, inputs, strict=True):
-                self._assembler.add_input(index, info)
-            for guid, operator in enumerate(self._file.operators):
-                try:
-                    self._translate(operator, guid)
-                except MLDevError as error:
-                    refusals.setdefault(
-                        operator.name, f"{operator.name} (operator {guid}): {error}"
-                    )
-                    self._skip(operator)
+            assembly = self._assemble(file, shapes)
+        except UnsupportedError as error:
+            advice = self._advice(file, has_placeholders)
+            raise ModelError(f"the native backend does not support {error}{advice}") from error
+        graph = Graph.from_assembly(assembly, self.source.name, file.version(), batched)
+        if has_placeholders and (not batched or self._needs_whole_ops(file, assembly, shapes)):
+            graph = self._resizing(file, graph)
+
+        def rebuild(weights: Sequence[Array]) -> Graph:
+            replaced = dict(zip(assembly.weights, weights, strict=True))
+            return attrs.evolve(self, weights=replaced)(batched)
+
+        return attrs.evolve(
+            graph,
+            input_infos=file.named(graph.input_infos, "Inputs"),
+            output_infos=file.named(graph.output_infos, "Outputs"),
+            input_aliases=file.input_aliases(),
+            signatures=tuple(file.signatures),
+            recipe=self,
+            rebuild=rebuild,
+        )
+
+    def _assemble(
+        self, file: ModelFile, shapes: Sequence[Shape], resized: bool = False
+    ) -> Assembly:
+        assembly = translate(file, shapes, self.settings.rounding, resized=resized)
+        return assembly.with_weights(self.weights) if self.weights else assembly
+
+    def _advice(self, file: ModelFile, has_placeholders: bool) -> str:
+        advice = suggest_litert(file) if self.source.format == "tflite" else ""
+        shapes_may_help = has_placeholders and all(one.name in SUPPORTED for one in file.operators)
+        return _NEEDS_SHAPES + advice if shapes_may_help else advice
+
+    def _needs_whole_ops(self, file: ModelFile, one: Assembly, shapes: Sequence[Shape]) -> bool:
+        """Whether the file takes more rows in one call, and they may then affect each other."""
+        if one.variables or not has_free_rows(list(map(file.allowed_shape, file.inputs))):
+            return False
+        try:
+            two = self._assemble(file, doubled(shapes), resized=True)
         except MLDevError:
-            if not refusals:
-                raise
-        if refusals:
-            raise UnsupportedError("; ".join(refusals.values()))
-        for index in self._file.outputs:
-            self._known(index)
-        return self._assembler.finish(self._file.outputs)
+            return False
+        return not rows_are_independent(one.network, two.network)
 
-    def _translate(self, operator: FileOperator, guid: int) -> None:
-        inputs = tuple(None if index == -1 else self._known(index) for index in operator.inputs)
-        declared = tuple(map(self._file.tensor_info, operator.outputs))
-        if len(set(operator.outputs)) != len(declared) or not declared:
-            raise ModelError(f"expected distinct output tensors, got {operator.outputs}")
-        descriptor, positions = OPERATORS[operator.name](
-            Operator(
-                name=operator.name,
-                inputs=inputs,
-                outputs=declared,
-                options=operator.options(),
-                constants=tuple(map(self._assembler.constants.get, operator.inputs)),
-                rounding=self._rounding,
+    def _resizing(self, file: ModelFile, graph: Graph) -> Graph:
+        """A graph that is assembled anew for the shapes that an op brings."""
+        own_shapes = tuple(info.shape for info in graph.input_infos)
+
+        @functools.lru_cache(_KEPT_SHAPES)
+        def for_shapes(shapes: tuple[Shape, ...]) -> Graph:
+            if shapes == own_shapes:
+                return graph
+            try:
+                assembly = self._assemble(file, shapes, resized=True)
+            except MLDevError as error:
+                message = f"it cannot take inputs of shapes {list(shapes)}: {error}"
+                raise OpError(ErrorCode.INVALID_INPUT, message) from error
+            return Graph.from_assembly(assembly, graph.name, graph.version, graph.batched)
+
+        def fitted(inputs: Sequence[Array]) -> Graph:
+            return for_shapes(tuple(array.shape for array in inputs))
+
+        def freed(infos: Sequence[TensorInfo], indices: Sequence[int]) -> tuple[TensorInfo, ...]:
+            return tuple(
+                info if graph.batched else info.replace(shape=file.allowed_shape(index, info.shape))
+                for info, index in zip(infos, indices, strict=True)
             )
+
+        return attrs.evolve(
+            graph,
+            input_infos=freed(graph.input_infos, file.inputs),
+            output_infos=freed(graph.output_infos, file.outputs),
+            run=lambda inputs, _: fitted(inputs).run(inputs, 1),
+            trace=lambda inputs, _, state: fitted(inputs).trace(inputs, 1, state),
+            state=graph.state and _ResizingState(fitted),
+            execution="thread",  # A new shape takes as long as a load.
+            independent_rows=False,
         )
-        for position in positions:
-            if position >= len(inputs) or inputs[position] is None:
-                raise ModelError(f"input {position} is missing")
-        taken = [operator.inputs[position] for position in positions]
-        inferred = descriptor.infer_outputs([self._assembler.tensors[index] for index in taken])
-        if len(inferred) != len(declared):
-            raise ModelError(f"expected {len(inferred)} output(s), got {len(declared)}")
-        outputs = {
-            index: self._resolved(index, info, computed.shape)
-            for index, info, computed in zip(operator.outputs, declared, inferred, strict=True)
-        }
-        name = declared[0].name or f"{operator.name}:{guid}"
-        self._assembler.add_workload(descriptor, taken, outputs, name, guid)
 
-    def _known(self, index: int) -> TensorInfo:
-        """The info of a tensor that is about to be read. One not yet seen must be a constant."""
-        if index not in self._assembler.tensors:
-            info = self._file.tensor_info(index)
-            value = self._file.constant(index, info)
-            if value is None:
-                raise ModelError(f"tensor {index} ({info.name!r}) is read before it is written")
-            self._assembler.add_constant(index, info, value)
-        return self._assembler.tensors[index]
 
-    def _resolved(self, index: int, declared: TensorInfo, shape: tuple[int, ...]) -> TensorInfo:
-        """Converters leave placeholders for shapes, and LiteRT recomputes them as this does.
+@attrs.frozen
+class _ResizingState:
+    fitted: Callable[[Sequence[Array]], Any]
+    revocable: bool = True
 
-        A size that the file calls fixed is kept, for `validate` to refuse, if it is a promise to
-        the user or if the tensor would be so large that damage is the likelier cause.
-        """
-        if shape == declared.shape:
-            return declared
-        resolved, free = declared.replace(shape=shape), self._file.free_axes(index)
-        contradicts = declared.rank not in (0, len(shape)) or any(
-            size != shape[axis] for axis, size in enumerate(declared.shape) if axis not in free
-        )
-        matters = index in self._file.outputs or resolved.size > _MAX_CORRECTED_BYTES
-        return declared if contradicts and matters else resolved
-
-    def _skip(self, operator: FileOperator) -> None:
-        """Stand in for a refused operator's outputs, so that later refusals are found too."""
-        for index in operator.outputs:
-            if index not in self._assembler.tensors:
-                self._assembler.add_input(index, self._file.tensor_info(index))
+    def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Any:
+        return self.fitted(inputs).state.step(inputs, groups, states)

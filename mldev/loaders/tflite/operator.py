@@ -32,6 +32,7 @@ class Operator:
     options: Any = None
     constants: tuple[Array | None, ...] = ()
     rounding: Rounding = "litert"
+    intermediates: tuple[TensorInfo, ...] = ()
 
     def constant(self, index: int) -> Array | None:
         """The value of an input, in its declared shape, if it is known at load."""

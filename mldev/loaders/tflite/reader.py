@@ -5,8 +5,8 @@ count and index first. A bad offset still raises `struct.error`, `ValueError` or
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import attrs
 import flatbuffers
@@ -33,46 +33,111 @@ _PLAIN_TYPES = {
     *("bool", "float16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
-_MAX_METADATA_ENTRIES = 1024
+_MAX_METADATA_ENTRIES = _MAX_SIGNATURES = 1024
+_SVDF_STATE = slice(4, 5)
 _MAX_NAME_BYTES = 4096
 _MAX_DENSE_GROWTH = 256  # All sparse weights, expanded, as a multiple of the file's size.
 _VERSION_FIELD = 8  # The vtable offset of `version`, the third field of ModelMetadata.
 
 
+Role = Literal["Inputs", "Outputs"]
+
+
+def custom_name(code: str) -> str:
+    """What an operator outside the schema is called here, which no built-in one can be."""
+    return f"CUSTOM {code!r}"
+
+
 @attrs.frozen
 class FileOperator:
-    """An operator of the main subgraph. An input that the file leaves out has index -1."""
+    """An operator of a subgraph. An input that the file leaves out has index -1."""
 
     name: str
     inputs: list[int]
     outputs: list[int]
+    intermediates: list[int]
     _table: Any
 
     def options(self) -> Any:
+        """A table of the schema or, for a custom operator, bytes."""
+        if self.name.startswith("CUSTOM"):
+            return _vector(self._table, "CustomOptions").tobytes()
         kind, table = self._table.BuiltinOptionsType(), self._table.BuiltinOptions()
         return circle.BuiltinOptions.BuiltinOptionsCreator(kind, table)
 
 
 class ModelFile:
-    """The main subgraph of a model, and the names of the operators in the others."""
+    """One subgraph of a model, and the names of the operators in the others.
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    It is that of `signature`, or else number `subgraph`.
+    """
+
+    def __init__(self, data: bytes, signature: str | None = None, subgraph: int = 0) -> None:
+        self._data, self.signature = data, signature
         self._model = circle.Model.Model.GetRootAs(data, 0)
-        self._main = _item(self._model, "Subgraphs", 0)
         self._nb_operands = self._dense_bytes = 0
+        self._infos: dict[int, TensorInfo] = {}
+        self._expanded: dict[int, Array] = {}
         check_limit("operator codes", self._model.OperatorCodesLength(), MAX_WORKLOADS)
         self._operator_names: list[str] = [
             _operator_name(code) for code in _items(self._model, "OperatorCodes")
         ]
-        self.inputs, self.outputs = self._operands(self._main)
+        if signature is not None:
+            if signature not in (known := list(self.signatures)):
+                raise ModelError(f"signature: expected one of {known}, got {signature!r}")
+            subgraph = self.signatures[signature].SubgraphIndex()
+        self.is_main = subgraph == 0
+        self._index, self._subgraph = subgraph, _item(self._model, "Subgraphs", subgraph)
+        self.nb_tensors: int = self._subgraph.TensorsLength()
+        self.inputs, self.outputs = self._operands(self._subgraph)
+        if signature is not None:
+            self._entries = {
+                "Inputs": self._entries_of(self.signatures[signature], "Inputs", self.inputs),
+                "Outputs": self._entries_of(self.signatures[signature], "Outputs", self.outputs),
+            }
+            self.inputs, self.outputs = (list(one.values()) for one in self._entries.values())
+
+    def subgraph(self, index: int) -> "ModelFile":
+        return ModelFile(self._data, subgraph=index)
+
+    @functools.cached_property
+    def signatures(self) -> dict[str, Any]:
+        check_limit("signatures", self._model.SignatureDefsLength(), _MAX_SIGNATURES)
+        return {
+            _text(table.SignatureKey()): table for table in _items(self._model, "SignatureDefs")
+        }
+
+    def signature_names(self, role: Role) -> list[str]:
+        """In the order of `inputs` or `outputs`."""
+        return list(self._entries[role])
+
+    def named(self, infos: Sequence[TensorInfo], role: Role) -> tuple[TensorInfo, ...]:
+        """The inputs or outputs under the signature's names, if one was chosen."""
+        if self.signature is None:
+            return tuple(infos)
+        pairs = zip(infos, self._entries[role], strict=True)
+        return tuple(info.replace(name=name) for info, name in pairs)
+
+    def input_aliases(self) -> dict[str, str]:
+        """The tensor's name for each name that a signature of this subgraph gives an input."""
+        return {
+            name: _text(self._tensor(index).Name())
+            for table in self.signatures.values()
+            if self.signature is None and table.SubgraphIndex() == self._index
+            for name, index in self._entries_of(table, "Inputs", self.inputs).items()
+        }
 
     @functools.cached_property
     def operators(self) -> list[FileOperator]:
-        check_limit("workloads", self._main.OperatorsLength(), MAX_WORKLOADS)
+        check_limit("workloads", self._subgraph.OperatorsLength(), MAX_WORKLOADS)
         return [
-            FileOperator(self._name_of(table), *self._operands(table), table)
-            for table in _items(self._main, "Operators")
+            FileOperator(
+                self._name_of(table),
+                *self._operands(table),
+                _vector(table, "Intermediates")[:MAX_RANK].tolist(),
+                table,
+            )
+            for table in _items(self._subgraph, "Operators")
         ]
 
     @functools.cached_property
@@ -86,6 +151,15 @@ class ModelFile:
 
     def has_variables(self) -> bool:
         return any(table.IsVariable() for table in self._in_all_subgraphs("Tensors", MAX_OPERANDS))
+
+    def has_8_bit_svdf_state(self) -> bool:
+        """Only TFLite Micro has that kernel."""
+        return "SVDF" in self._operator_names and any(
+            _type_name(self._tensor(index)) == "INT8"
+            for operator in self.operators
+            if operator.name == "SVDF"
+            for index in operator.inputs[_SVDF_STATE]
+        )
 
     def check_tensor_sizes(self) -> None:
         """For a runtime that allocates every tensor, whatever its type."""
@@ -105,13 +179,18 @@ class ModelFile:
 
     def tensor_info(self, index: int) -> TensorInfo:
         """Raises `UnsupportedError` for a tensor that is not a plain dense array."""
-        tensor = _item(self._main, "Tensors", index)
+        if index not in self._infos:
+            self._infos[index] = self._read_info(index)
+        return self._infos[index]
+
+    def _read_info(self, index: int) -> TensorInfo:
+        tensor = self._tensor(index)
         kind = _type_name(tensor)
         quantization = tensor.Quantization()
         for present, feature in (
             (kind.lower() not in _PLAIN_TYPES, f"tensors of type {kind}"),
             (tensor.Sparsity() and index not in self._densified, "sparse tensors without DENSIFY"),
-            (tensor.IsVariable(), "variable tensors"),
+            (tensor.IsVariable() and self._stored(tensor), "variable tensors with a stored value"),
             # circle's compression_type has the slot of TFLite's external_buffer.
             (tensor.CompressionType(), "compressed or external weights"),
             (quantization and quantization.DetailsType(), "blockwise or custom quantization"),
@@ -121,22 +200,37 @@ class ModelFile:
         info = _plain_info(tensor)
         return _quantized(info, quantization) if quantization and "INT" in kind else info
 
+    def is_variable(self, index: int) -> bool:
+        return bool(self._tensor(index).IsVariable())
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        """As declared, with a placeholder for each free axis."""
+        return _plain_info(self._tensor(index)).shape
+
     def free_axes(self, index: int) -> list[int]:
         """The axes whose declared size is only a placeholder."""
-        signature = _vector(_item(self._main, "Tensors", index), "ShapeSignature")
+        signature = _vector(self._tensor(index), "ShapeSignature")
         return np.flatnonzero(signature[:MAX_RANK] < 0).tolist()
+
+    def allowed_shape(self, index: int, shape: Sequence[int] | None = None) -> tuple[Any, ...]:
+        """The declared shape, or the one given, with None for each free axis."""
+        free, sizes = self.free_axes(index), self.shape(index) if shape is None else shape
+        return tuple(None if axis in free else size for axis, size in enumerate(sizes))
 
     def constant(self, index: int, info: TensorInfo) -> Array | None:
         """The tensor's value, or None if the file holds none."""
-        tensor = _item(self._main, "Tensors", index)
-        data = self._buffer(tensor.Buffer()) if tensor.Buffer() else memoryview(b"")
+        tensor = self._tensor(index)
+        data = self._stored(tensor)
+        if index in self._expanded:
+            return self._expanded[index]
         if sparsity := tensor.Sparsity():
             self._dense_bytes += info.size
             limit = _MAX_DENSE_GROWTH * len(self._data)
             check_limit("bytes of expanded sparse weights", self._dense_bytes, limit)
             check_limit("levels of a sparse tensor", sparsity.DimMetadataLength(), 2 * MAX_RANK)
             layout = circle.SparsityParameters.SparsityParametersT.InitFromObj(sparsity)
-            return densify(np.frombuffer(data, info.dtype), layout, info, len(self._data))
+            dense = densify(np.frombuffer(data, info.dtype), layout, info, len(self._data))
+            return self._expanded.setdefault(index, dense)
         if len(data) == info.size:
             return np.require(np.frombuffer(data, info.dtype), requirements="A").reshape(info.shape)
         if data:
@@ -144,6 +238,23 @@ class ModelFile:
                 f"tensor {info.name!r} ({info}) needs {info.size} bytes, but has {len(data)}"
             )
         return None
+
+    def _tensor(self, index: int) -> Any:
+        return _item(self._subgraph, "Tensors", index)
+
+    def _stored(self, tensor: Any) -> memoryview:
+        return self._buffer(tensor.Buffer()) if tensor.Buffer() else memoryview(b"")
+
+    def _entries_of(self, signature: Any, role: Role, order: list[int]) -> dict[str, int]:
+        """A signature's tensors by name, in the subgraph's order."""
+        self._count_operands(getattr(signature, f"{role}Length")())
+        entries = {_text(entry.Name()): entry.TensorIndex() for entry in _items(signature, role)}
+        places = {index: place for place, index in enumerate(order)}
+        return dict(sorted(entries.items(), key=lambda entry: places.get(entry[1], len(order))))
+
+    def _count_operands(self, count: int) -> None:
+        self._nb_operands += count
+        check_limit("operands", self._nb_operands, MAX_OPERANDS)
 
     def _buffer(self, index: int) -> memoryview:
         buffer = _item(self._model, "Buffers", index)
@@ -165,8 +276,7 @@ class ModelFile:
         return self._operator_names[int(table.OpcodeIndex())]
 
     def _operands(self, table: Any) -> tuple[list[int], list[int]]:
-        self._nb_operands += table.InputsLength() + table.OutputsLength()
-        check_limit("operands", self._nb_operands, MAX_OPERANDS)
+        self._count_operands(table.InputsLength() + table.OutputsLength())
         return _vector(table, "Inputs").tolist(), _vector(table, "Outputs").tolist()
 
 
@@ -195,7 +305,7 @@ def _operator_name(table: Any) -> str:
     codes = table.BuiltinCode(), table.DeprecatedBuiltinCode()
     code = min(codes) if min(codes) < 0 else max(codes)
     name = _OPERATOR_NAMES.get(code, f"operator number {code}")
-    return f"CUSTOM {_text(table.CustomCode())!r}" if name == "CUSTOM" else name
+    return custom_name(_text(table.CustomCode())) if name == "CUSTOM" else name
 
 
 def _type_name(tensor: Any) -> str:
