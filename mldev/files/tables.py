@@ -209,7 +209,7 @@ def _find_header(
     for at, cells in enumerate(top[:-1]):
         named, start = cells, at + 1
         units = [cell if unit_in(cell) and " " not in words(cell) else "" for cell in top[start]]
-        if any(units) and not any(map(is_data, top[start])):
+        if any(units) and not any(is_data(cell) or is_known(cell) for cell in top[start]):
             pairs = itertools.zip_longest(cells, units, fillvalue="")
             named, start = [f"{cell} {unit}".strip() for cell, unit in pairs], start + 1
         # Details above a header may hold numbers, so data under a known heading counts first.

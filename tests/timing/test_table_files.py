@@ -48,6 +48,7 @@ def test_a_saved_table_loads_as_it_was(tmp_path):
         ",batch,images/s,mean ms,p99 ms,ms/image\n0,1,400,2.5,3,2.5\n1,8,6.4,1250,1300,156\n",
         "run,card,batch,ms\n1,T4,1,2\n2,T4,1,3\n1,T4,8,1250\n",
         "batch,latency (ms),p99 (ms),max (ms)\n1,2.5,3,4\n8,1250,1300,1400\n",
+        "Batch sizes\n#,batch,ms\n1,1,2.5\n2,8,1250\n",
         "batch,time (mSec)\n1,2.5\n8,1250\n",
         '{"batch_size": 1, "latency_ms": 2.5}\n{"latency_ms": 1250, "batch_size": 8}\n',
         pytest.param(gzip.compress(b"batch,ms\n1,2.5\n8,1250\n"), id="gzip"),
