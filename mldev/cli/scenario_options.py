@@ -9,6 +9,7 @@ import typer
 from mldev import harness
 from mldev.errors import ValidationError
 from mldev.harness.scenario.reader import BUILT_IN
+from mldev.harness.scenario.settings import OPEN_TABLES
 
 ScenarioArgument: TypeAlias = Annotated[
     Path | None, typer.Argument(help="A TOML scenario. With none, a built-in one runs.")
@@ -35,21 +36,18 @@ def read_with_settings(
         if len(values) != 1:
             raise ValidationError(f"--set: expected one value, or a list in [ ], got {setting!r}")
         changes[name] = values[0]
-    # These can decide whether the file is valid, so they go in before it is checked.
-    early: dict[str, Any] = {
-        name: changes.pop(name) for name in ("clock", "duration", "warmup") if name in changes
-    }
-    early |= {name: value for name, value in options.items() if value is not None}
-    scenario = harness.read_scenario(path or BUILT_IN, **early)
-    return harness.with_settings(scenario, changes)
+    overrides = {name: value for name, value in options.items() if value is not None}
+    return harness.read_scenario(path or BUILT_IN, settings=changes, **overrides)
 
 
 def parse_setting(option: str, text: str) -> tuple[str, list[Any]]:
     """Split FIELD=A,B,C. Values are written as in TOML, but a word needs no quotes."""
-    name, _, values = text.rpartition("=")
+    head, brace, table = text.partition("{")
+    name, _, values = head.rpartition("=")
+    values += brace + table
     if not name.strip() or not values.strip():
         raise ValidationError(f"{option}: expected FIELD=VALUE, got {text!r}")
-    if "={" in text.replace(" ", ""):
+    if values.lstrip().startswith("{") and not name.strip().endswith(OPEN_TABLES):
         raise ValidationError(f"{option}: give a table's keys one by one, as in slo.p99=0.005")
     try:
         return name.strip(), tomllib.loads(f"values = [{values}]")["values"]

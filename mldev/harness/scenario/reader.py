@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -51,7 +51,6 @@ _FAULTS = {
 
 def read_scenario(
     path: str | os.PathLike[str],
-    outputs: Collection[Path] = (),
     *,
     settings: Mapping[str, Any] | None = None,
     **overrides: Any,
@@ -60,12 +59,11 @@ def read_scenario(
 
     `settings` are as for `with_settings`, and `overrides` replace top-level keys. Both apply
     before the logs are read and the whole is checked, so they can supply what the file lacks.
-    `outputs` are files that the caller will write, which it must not name. Raises
-    `ValidationError` with the place of a mistake.
+    Raises `ValidationError` with the place of a mistake.
     """
     with open_text(path, fields.MAX_FILE_BYTES) as text:
         table = {"name": Path(path).stem} | _parse(text.read()) | overrides
-        keys = _File(Path(path).parent, outputs).scenario_keys(table)
+        keys = _File(Path(path).parent).scenario_keys(table)
     keys = apply_settings(keys, settings or {}) | {key: keys[key] for key in overrides}
     try:
         return Scenario(**keys)
@@ -159,8 +157,7 @@ def _fault(value: Any, place: str) -> Any:
 class _File:
     """The readers that need to know the folder, against which paths are resolved."""
 
-    def __init__(self, folder: Path, outputs: Collection[Path]) -> None:
-        self._outputs = {output.resolve() for output in outputs}
+    def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 
     def scenario_keys(self, table: dict[str, Any]) -> Any:
@@ -208,6 +205,4 @@ class _File:
         path = self._folder / value
         if not os.path.isfile(path):
             raise ValidationError(f"{place}: there is no file {path}")
-        if path.resolve() in self._outputs:
-            raise ValidationError(f"{place}: an output would overwrite {path}; choose another name")
         return path

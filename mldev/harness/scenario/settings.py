@@ -26,7 +26,7 @@ _BLANKS = {
     "backend_options": {},
 }
 # The tables whose keys the user chooses.
-_OPEN_TABLES = ("where", "backend_options")
+OPEN_TABLES = ("where", "backend_options")
 
 
 def with_settings(scenario: Scenario, settings: Mapping[str, Any]) -> Scenario:
@@ -78,7 +78,7 @@ def _children(node: Any) -> dict[Any, Any]:
 def _match(node: Any, own_key: str | int, steps: list[str]) -> Iterator[_Path]:
     if not steps:
         yield ()
-    elif own_key in _OPEN_TABLES:
+    elif own_key in OPEN_TABLES:
         yield (".".join(steps),)
     else:
         step, children = steps[0], _children(node)

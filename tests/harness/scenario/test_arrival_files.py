@@ -1,10 +1,12 @@
 import gzip
+import json
 import re
 
 import numpy as np
 import pytest
 
 from mldev import ValidationError, harness
+from mldev.cli import invoke
 from mldev.harness import ArrivalFile
 from mldev.harness.scenario import fields
 from support.scenarios import write
@@ -259,7 +261,7 @@ def test_gzip(tmp_path, text):
         ArrivalFile(path).read()
 
 
-def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path):
+def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path, capsys):
     write(tmp_path, "time,Model,size\n0,a,5\n2000,b,6\n4000,b,7\n", "log.csv")
     path = write(
         tmp_path,
@@ -272,5 +274,8 @@ def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path):
     assert (scenario.end, scenario.streams[0].arrivals.log.unit) == (pytest.approx(2), "ms")
     cut = harness.with_settings(scenario, {"where.Model": "b", "length_column": "size"})
     assert cut.streams[0].arrivals == harness.Replay([2, 4], speed=2, lengths=[6, 7])
+    for where in "where.Model=b", 'where={ Model = "b" }':
+        assert invoke(["load", str(path), "--set", "unit=ms", "--set", where, "--json", "-"]) == 0
+        assert json.loads(capsys.readouterr().out)["total"]["offered"] == 2
     (tmp_path / "log.csv").unlink()  # A plan changes the speed at every point.
     assert harness.with_settings(cut, {"speed": 4}).end == pytest.approx(1)
