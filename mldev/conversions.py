@@ -103,11 +103,8 @@ def dequantize(array: ArrayLike, scale: ArrayLike = 1.0, zero_point: int = 0) ->
 
 def scales_of(info: TensorInfo) -> Array:
     """A tensor's scale, or its channels' scales shaped to broadcast against its last axes."""
-    if info.quantized_dimension is None:
-        return np.array(info.scale)
     # A channel of all-zero weights may have scale 0, and any other scale stores it as well.
-    scales = np.array([scale or 1.0 for scale in info.scales])
-    return scales.reshape(-1, *[1] * (info.rank - 1 - info.quantized_dimension))
+    return info.per_channel([scale or 1.0 for scale in info.scales or [1.0]])
 
 
 def _round_and_saturate(quotients: Array, dtype: np.dtype[Any], zero_point: int) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from mldev.errors import ValidationError
 
@@ -127,6 +127,11 @@ class TensorInfo:
     def size(self) -> int:
         """Bytes, unpadded."""
         return self.nb_elements * self.dtype.itemsize
+
+    def per_channel(self, values: ArrayLike) -> Array:
+        """A value for each scale, shaped to broadcast against the tensor's last axes."""
+        axis = self.quantized_dimension
+        return np.reshape(values, () if axis is None else (-1, *[1] * (self.rank - 1 - axis)))
 
     def replace(self, **changes: Any) -> "TensorInfo":
         """A copy with some of the constructor's arguments changed."""

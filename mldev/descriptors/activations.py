@@ -67,7 +67,7 @@ class PreluQueueDescriptor(ElementwiseQueueDescriptor):
     nb_inputs: ClassVar[Count] = 2
 
     def chosen_operation(self, info: WorkloadInfo) -> Operation:
-        return activations.prelu(info.constant(1))
+        return activations.PRELU
 
     def validate_inputs_match(self, tensors: Sequence[TensorInfo]) -> None:
         """The slopes count as weights, so those of int16 data are int8."""
@@ -115,12 +115,16 @@ class _AlongAxisQueueDescriptor(TypedQueueDescriptor):
             self.validate_scales(info)
             self.validate_fixed_output(output, *self.output_quantization(source, output))
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return info.input_infos[0].dtype.kind == "f"
+
     def function(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos
         if not source.nb_elements:
             return lambda x: x.astype(output.dtype)
         axis = self.resolve_axis(self.axis, source.rank)
-        return normalization.along(self.along_axis(source, output), source.shape, axis)
+        along_axis = self.along_axis(source, output)
+        return lambda x: along_axis(x, axis + 1)
 
 
 @attrs.frozen(eq=False)
@@ -145,6 +149,9 @@ class SoftmaxQueueDescriptor(_AlongAxisQueueDescriptor):
         super().validate_types(info)
         if not 0 <= self.beta < math.inf:
             self.refuse(f"beta: expected a finite number of 0 or more, got {self.beta}")
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
 
     def along_axis(self, source: TensorInfo, output: TensorInfo) -> AlongAxis:
         if source.dtype.kind == "f":

@@ -47,6 +47,9 @@ class PadQueueDescriptor(TypedQueueDescriptor):
             self.validate_inputs_match(info.input_infos)
             self.validate_quantization_space(value, info.output_infos[0], "the value and output")
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return self.mode == "constant"
+
     def function(self, info: WorkloadInfo) -> Function:
         margins, zero = self.pad_list, info.output_infos[0].zero_point
         if self.mode == "constant":
@@ -61,6 +64,9 @@ class _BatchBlocksQueueDescriptor(TypedQueueDescriptor):
     """`block_shape` is about the axes that follow the batch."""
 
     block_shape: Shape = attrs.field(default=(), converter=integers)
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
 
     def all_margins(self, shape: Shape, role: str, margins: Margins) -> Margins:
         """Check the parameters, and give margins for the other axes too."""
@@ -130,6 +136,9 @@ class _DepthBlocksQueueDescriptor(TypedQueueDescriptor):
         if self.to_depth:
             return batch, height // side, width // side, depth * side**2
         return batch, height * side, width * side, depth // side**2
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
 
     def function(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos

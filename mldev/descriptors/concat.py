@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import attrs
-import numpy as np
 
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.rules import BuiltinQueueDescriptor
 from mldev.errors import ValidationError
-from mldev.kernels.concat import joined_shape, rescale_codes
+from mldev.kernels.concat import joined, joined_shape, rescale_codes
+from mldev.kernels.jit.view import apply
 from mldev.kernels.layout import Function
 from mldev.kernels.tables import tabulate
 from mldev.tensor import Array, TensorInfo
@@ -43,20 +43,20 @@ class ConcatQueueDescriptor(BuiltinQueueDescriptor):
             if output.dtype.itemsize > 1:
                 self.validate_quantization_space(tensor, output, roles)
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def prepare(self, info: WorkloadInfo) -> Kernel:
         (output,) = info.output_infos
         axis = 1 + self.resolve_axis(self.axis, output.rank)
         tables = [_rescaling_table(tensor, output) for tensor in info.input_infos]
 
         def concatenate(*arrays: Array) -> list[Array]:
-            samples = max(map(len, arrays))
-            parts = []
-            for array, table in zip(arrays, tables, strict=True):
-                part = array if table is None else table(array)
-                if len(part) != samples:
-                    part = np.broadcast_to(part, (samples, *part.shape[1:]))
-                parts.append(part)
-            return [np.concatenate(parts, axis)]
+            parts = [
+                array if table is None else apply(table, array)
+                for array, table in zip(arrays, tables, strict=True)
+            ]
+            return [joined(parts, axis)]
 
         return concatenate
 

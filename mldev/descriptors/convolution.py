@@ -1,21 +1,17 @@
 """Convolutions over (batch, height, width, channels) images, with TFLite's weight layouts."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import attrs
-import numpy as np
 
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.weighted import WeightedQueueDescriptor
 from mldev.descriptors.window import Pair, WindowQueueDescriptor, as_pair
 from mldev.errors import ErrorCode, OpError
-from mldev.kernels.convolution import convolution
-from mldev.kernels.transpose_convolution import transpose_convolution
-from mldev.kernels.weighted import Formats, Layer
+from mldev.kernels.convolution import convolution, transpose_convolution
+from mldev.kernels.jit.view import View
+from mldev.kernels.weighted import Formats, Values
 from mldev.tensor import Array, TensorInfo
-
-_IMAGE_AXES = (-3, -2, -1)
 
 # Padding takes memory, so it may not dwarf the image.
 _PADDED_PER_PIXEL, _PADDED_ANYWAY = 64, 1 << 16
@@ -34,7 +30,7 @@ class _ConvolutionQueueDescriptor(WindowQueueDescriptor, WeightedQueueDescriptor
         raise NotImplementedError
 
     def formats(self, info: WorkloadInfo) -> Formats:
-        return attrs.evolve(super().formats(info), hybrid_axes=_IMAGE_AXES)
+        return attrs.evolve(super().formats(info), hybrid_rank=3)
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
@@ -67,10 +63,9 @@ class Convolution2dQueueDescriptor(_ConvolutionQueueDescriptor):
         is_symmetric = is_plain and len(set(weights.scales)) == 1
         return attrs.evolve(super().formats(info), hybrid_asymmetric=not is_symmetric)
 
-    def layer(self, formats: Formats, weights: Array, bias: Array) -> Layer:
-        down, across = self.slides(formats.input, weights.shape[1:3], self.dilation)
-        build = partial(convolution, image=formats.input.shape, down=down, across=across)
-        return formats.layer(build, weights, bias)
+    def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
+        down, across = self.slides(formats.input, weights.shape[2:4], self.dilation)
+        return convolution(formats, x, weights, bias, down, across)
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
@@ -86,9 +81,9 @@ class DepthwiseConvolution2dQueueDescriptor(Convolution2dQueueDescriptor):
         if not channels or weights[3] % channels:
             self.refuse(f"weights {weights}: axis 3 must be a multiple of the {channels} channels")
 
-    def layer(self, formats: Formats, weights: Array, bias: Array) -> Layer:
+    def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
         # It is a grouped convolution with one input in each group.
-        return super().layer(formats, np.moveaxis(weights, 1, 3), bias)
+        return super().layer(formats, x, weights.transpose((0, 4, 2, 3, 1)), bias)
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
@@ -142,9 +137,12 @@ class TransposeConvolution2dQueueDescriptor(_ConvolutionQueueDescriptor):
         data, weights = info.input_infos[:2]
         return data.nb_elements * weights.nb_elements // weights.shape[3]
 
-    def layer(self, formats: Formats, weights: Array, bias: Array) -> Layer:
-        down, across = self.slides(formats.output, weights.shape[1:3])
-        return transpose_convolution(formats, weights, bias, down, across)
+    def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
+        down, across = self.slides(formats.output, weights.shape[2:4])
+        return transpose_convolution(formats, x, weights, bias, down, across)
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return not self.shape_input
 
     def prepare(self, info: WorkloadInfo) -> Kernel:
         kernel, declared = super().prepare(self._without_shape(info)), info.output_infos[0].shape

@@ -13,6 +13,7 @@ from mldev.descriptors.typed import Shape, TypedQueueDescriptor, with_shape
 from mldev.kernels import binary, elementwise
 from mldev.kernels.elementwise import FLOAT, QUANTIZED, Operands, Operation
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
+from mldev.kernels.jit.view import apply
 from mldev.kernels.layout import Function
 from mldev.kernels.unary import UNARY
 from mldev.tensor import TensorInfo
@@ -51,6 +52,9 @@ class ElementwiseQueueDescriptor(TypedQueueDescriptor):
         needs_scales = scaled or "int32" not in operation.types
         if operation.quantized and first.dtype.name in QUANTIZED and needs_scales:
             self.validate_scales(info)
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return elementwise.takes_views(self.chosen_operation(info), _operands(info))
 
     def function(self, info: WorkloadInfo) -> Function:
         operands = _operands(info, activation=self.activation, rounding=self.rounding)
@@ -178,8 +182,11 @@ class AddNQueueDescriptor(TypedQueueDescriptor):
         for tensor in info.input_infos:
             self.validate_shapes_match(info.input_infos[0], tensor, "the inputs")
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
-        return lambda *arrays: functools.reduce(np.add, arrays)
+        return lambda *arrays: functools.reduce(functools.partial(apply, np.add), arrays)
 
 
 @attrs.frozen(eq=False)
@@ -208,9 +215,12 @@ class SelectQueueDescriptor(TypedQueueDescriptor):
         self.validate_inputs_match(info.input_infos[1:])
         self.validate_data_types_match(info.input_infos[1], info.output_infos[0])
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         condition, *values = info.input_infos
         shape = self._condition_shape(condition.shape, values[0].shape)
         turned = WorkloadInfo([condition.replace(shape=shape), *values], info.output_infos)
-        select = elementwise.broadcasting(np.where, _operands(turned))
+        select = elementwise.broadcasting(functools.partial(apply, np.where), _operands(turned))
         return lambda mask, chosen, other: select(mask.reshape(len(mask), *shape), chosen, other)

@@ -1,17 +1,17 @@
 """Fully connected layers and batched matrix products."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import attrs
 import numpy as np
 
 from mldev.descriptors.base import Kernel, WorkloadInfo
-from mldev.descriptors.rules import BuiltinQueueDescriptor
-from mldev.descriptors.weighted import WeightedQueueDescriptor
-from mldev.kernels.matmul import batch_matmul, fully_connected
-from mldev.kernels.weighted import Formats, Layer
-from mldev.tensor import MAX_RANK, Array, TensorInfo
+from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
+from mldev.descriptors.weighted import WeightedQueueDescriptor, known_or_view
+from mldev.kernels.jit.view import View
+from mldev.kernels.matmul import matrix_product
+from mldev.kernels.weighted import Formats, Values
+from mldev.tensor import MAX_RANK, TensorInfo
 
 _RIGHT_TYPES = {"float32": ("float32", "int8"), "int8": ("int8",), "int16": ("int16", "int8")}
 
@@ -52,32 +52,12 @@ class FullyConnectedQueueDescriptor(WeightedQueueDescriptor):
             hybrid_asymmetric=self.asymmetric_quantize_inputs,
         )
 
-    def layer(self, formats: Formats, weights: Array, bias: Array) -> Layer:
-        rows = (*formats.output.shape[:-1], weights.shape[1])
-        layer = formats.layer(partial(fully_connected, input_shape=rows), weights, bias)
-        return layer if rows == formats.input.shape else lambda x: layer(x.reshape(-1, *rows))
-
-    def prepare(self, info: WorkloadInfo) -> Kernel:
-        formats, bias = self.formats(info), info.constant(2)
-        has_variable_bias = bias is None and len(info.input_infos) == 3
-        if info.constant(1) is not None or has_variable_bias or formats.is_hybrid:
-            return super().prepare(info)
-        # Converters write the product of two activations this way.
-        outputs, depth = formats.weights.shape
-        matrices = attrs.evolve(
-            formats,
-            input=formats.input.replace(shape=(formats.input.nb_elements // depth, depth)),
-            weights=formats.weights.replace(shape=(depth, outputs), quantized_dimension=1),
-            output=formats.output.replace(shape=(formats.input.nb_elements // depth, outputs)),
-        )
-        multiply = batch_matmul(matrices, None if bias is None else bias.ravel())
-        return lambda x, weights, *_: (
-            multiply(x.reshape(len(x), -1, depth), weights.mT).reshape(-1, *formats.output.shape),
-        )
+    def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
+        return matrix_product(formats, x.reshape(1, -1, weights.shape[-1]), weights, bias)
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class BatchMatMulQueueDescriptor(BuiltinQueueDescriptor):
+class BatchMatMulQueueDescriptor(GeneratedQueueDescriptor):
     """`x @ y` over the last two axes, after any transposing. The other axes broadcast.
 
     A float `x` with an int8 `y` is hybrid, and `asymmetric_quantize_inputs` chooses how each row
@@ -131,20 +111,30 @@ class BatchMatMulQueueDescriptor(BuiltinQueueDescriptor):
         return info.output_infos[0].nb_elements * self._matrix_shapes(info.input_infos)[0][-1]
 
     def prepare(self, info: WorkloadInfo) -> Kernel:
+        if all(tensor.nb_elements for tensor in info.input_infos):
+            return super().prepare(info)
+        (output,) = info.output_infos
+        return lambda x, y: [np.zeros((max(len(x), len(y)), *output.shape), output.dtype)]
+
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
         x_shape, y_shape = self._matrix_shapes(info.input_infos)
-        left, right = info.input_infos
-        multiply = batch_matmul(
-            Formats(
-                input=left.replace(shape=x_shape),
-                weights=right.replace(shape=y_shape, quantized_dimension=len(y_shape) - 1),
-                output=info.output_infos[0],
-                rounding="wide" if left.dtype == np.int16 else "double",
-                hybrid_asymmetric=self.asymmetric_quantize_inputs,
-            )
+        (left, right), (output,) = info.input_infos, info.output_infos
+        if output.dtype == np.int32:  # LiteRT gives the products of the raw codes here.
+            left, right = (TensorInfo(tensor.shape, tensor.dtype) for tensor in (left, right))
+        formats = Formats(
+            input=left,
+            weights=right,
+            output=output,
+            rounding="wide" if left.dtype == np.int16 else "double",
+            hybrid_asymmetric=self.asymmetric_quantize_inputs,
         )
 
-        def run(x: Array, y: Array) -> Sequence[Array]:
-            x, y = x.mT if self.transpose_x else x, y.mT if self.transpose_y else y
-            return (multiply(x.reshape(len(x), *x_shape), y.reshape(len(y), *y_shape)),)
+        def multiply(x: View, y: View) -> list[View]:
+            weights = formats.centred(known_or_view(info, 1, y))
+            weights = (weights if self.transpose_y else weights.mT).reshape(
+                1, *y_shape[:-2], y_shape[-1], y_shape[-2]
+            )
+            rows = (x.mT if self.transpose_x else x).reshape(1, *x_shape)
+            return [matrix_product(formats, rows, weights, None)]
 
-        return run
+        return multiply

@@ -5,7 +5,8 @@ from typing import Literal
 
 import attrs
 
-from mldev.descriptors.base import Kernel, WorkloadInfo
+from mldev.descriptors.base import WorkloadInfo
+from mldev.descriptors.rules import ViewKernel
 from mldev.descriptors.window import Pair, WindowQueueDescriptor, as_pair
 from mldev.kernels.pooling import average_pool, max_pool
 from mldev.tensor import TensorInfo
@@ -37,7 +38,7 @@ class Pooling2dQueueDescriptor(WindowQueueDescriptor):
         self.validate_inferred_outputs(info)
         self.validate_layer(info)
 
-    def prepare(self, info: WorkloadInfo) -> Kernel:
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
         down, across = self.slides(info.input_infos[0], self.pool_size)
-        pool = _POOLS[self.pool_type](info.output_infos[0], self.activation, down, across)
-        return lambda x: (pool(x),)
+        pool, (output,) = _POOLS[self.pool_type], info.output_infos
+        return lambda x: [pool(output, self.activation, x, down, across)]

@@ -1,6 +1,7 @@
 """Conversions between types."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import attrs
 
@@ -8,6 +9,7 @@ from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.typed import TypedQueueDescriptor
 from mldev.kernels import quantization
 from mldev.kernels.elementwise import NUMERIC, QUANTIZED
+from mldev.kernels.jit.view import apply
 from mldev.kernels.layout import Function
 from mldev.tensor import TensorInfo
 
@@ -17,7 +19,20 @@ _CASTABLE = (*NUMERIC, "float16", "float64", "uint16", "uint32", "bool")
 
 
 @attrs.frozen(eq=False)
-class QuantizeQueueDescriptor(TypedQueueDescriptor):
+class _ConversionQueueDescriptor(TypedQueueDescriptor):
+    def formula(self, info: WorkloadInfo) -> Function:
+        """The elementwise function."""
+        raise NotImplementedError
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
+    def function(self, info: WorkloadInfo) -> Function:
+        return partial(apply, self.formula(info))
+
+
+@attrs.frozen(eq=False)
+class QuantizeQueueDescriptor(_ConversionQueueDescriptor):
     """Quantizes floats, or requantizes integers.
 
     The fields describe the output that is inferred. A declared output has its own.
@@ -40,7 +55,7 @@ class QuantizeQueueDescriptor(TypedQueueDescriptor):
         elif not output.scales:
             self.refuse("output: it has no scale")
 
-    def function(self, info: WorkloadInfo) -> Function:
+    def formula(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos
         if source.dtype.kind == "f":
             return quantization.quantize(output)
@@ -48,7 +63,7 @@ class QuantizeQueueDescriptor(TypedQueueDescriptor):
 
 
 @attrs.frozen(eq=False)
-class DequantizeQueueDescriptor(TypedQueueDescriptor):
+class DequantizeQueueDescriptor(_ConversionQueueDescriptor):
     """Makes float32 of quantized integers, with one scale or several, or of float16."""
 
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
@@ -61,12 +76,12 @@ class DequantizeQueueDescriptor(TypedQueueDescriptor):
         if source.dtype.kind != "f" and not source.scales:
             self.refuse("input: it has no scale")
 
-    def function(self, info: WorkloadInfo) -> Function:
+    def formula(self, info: WorkloadInfo) -> Function:
         return quantization.dequantize(info.input_infos[0])
 
 
 @attrs.frozen(eq=False)
-class CastQueueDescriptor(TypedQueueDescriptor):
+class CastQueueDescriptor(_ConversionQueueDescriptor):
     """Converts stored values and ignores scales. `data_type` is that of an inferred output."""
 
     data_type: str = "float32"
@@ -78,5 +93,5 @@ class CastQueueDescriptor(TypedQueueDescriptor):
         self.validate_data_types(info.input_infos[0], _CASTABLE, "input")
         self.validate_data_types(info.output_infos[0], _CASTABLE, "output")
 
-    def function(self, info: WorkloadInfo) -> Function:
+    def formula(self, info: WorkloadInfo) -> Function:
         return quantization.cast(info.input_infos[0].dtype, info.output_infos[0].dtype)

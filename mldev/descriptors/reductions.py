@@ -54,6 +54,9 @@ class ReduceQueueDescriptor(TypedQueueDescriptor):
             if self.operation in ("max", "min"):
                 self.validate_quantization_space(tensors[0], tensors[1])
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return reductions.takes_views(self.operation, info.input_infos[0])
+
     def function(self, info: WorkloadInfo) -> Function:
         (source,), (output,) = info.input_infos, info.output_infos
         reduce = reductions.REDUCTIONS[self.operation][1](source, output, self._axes(source.rank))

@@ -1,6 +1,6 @@
 """The rules that built-in descriptors share, after Arm NN's `Validate...` helpers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -12,7 +12,15 @@ from mldev.tensor import Array, TensorInfo
 Count: TypeAlias = int | range
 """An exact number, or the numbers allowed."""
 
+ViewKernel: TypeAlias = Callable[..., Sequence[Any]]
+"""A `Kernel` that takes and returns views. It runs once, at load."""
+
 ONE_OR_MORE = range(1, 1 << 16)
+
+
+def fits_generated_code(tensor: TensorInfo) -> bool:
+    """Whether the tensor has elements, of a type that vector units work in."""
+    return tensor.nb_elements > 0 and (tensor.dtype.kind in "biu" or tensor.dtype in ("f4", "f8"))
 
 
 def _within(actual: int, allowed: Count) -> bool:
@@ -46,6 +54,14 @@ class BuiltinQueueDescriptor(QueueDescriptor):
 
     def prepare(self, info: WorkloadInfo) -> Kernel:
         raise NotImplementedError
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        """Whether `generate` has a kernel, if each tensor `fits_generated_code`."""
+        return False
+
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
+        """The kernel for views, whose code joins its neighbours' in one native call."""
+        return self.prepare(info)
 
     def execute(self, *arrays: Array) -> Sequence[Array]:
         """Compute one sample of plain, unquantized arrays, outside any graph."""
@@ -163,3 +179,20 @@ class BuiltinQueueDescriptor(QueueDescriptor):
         if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
             self.refuse(f"axis {axis!r} is out of range for rank {rank}")
         return int(axis) % rank
+
+
+@attrs.frozen(eq=False, slots=False)
+class GeneratedQueueDescriptor(BuiltinQueueDescriptor):
+    """A descriptor whose only kernel is generated. A subclass defines `generate`."""
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
+        raise NotImplementedError
+
+    def prepare(self, info: WorkloadInfo) -> Kernel:
+        from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
+
+        kernel = self.generate(info)
+        return Executable(lambda _, views: kernel(*views), info.input_infos)

@@ -75,6 +75,9 @@ class RangeQueueDescriptor(_SourceQueueDescriptor):
 class _ViewQueueDescriptor(TypedQueueDescriptor):
     """The elements keep their order."""
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         shape = info.output_infos[0].shape
         return lambda x: x.reshape(len(x), *shape)
@@ -136,6 +139,9 @@ class TransposeQueueDescriptor(TypedQueueDescriptor):
             self.refuse(f"dim_mappings: {self.dim_mappings} is no order of the axes of {shape}")
         return [shape[axis] for axis in order]
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         order = (0, *(axis % len(self.dim_mappings) + 1 for axis in self.dim_mappings))
         return lambda x: x.transpose(order)
@@ -155,9 +161,13 @@ class ReverseV2QueueDescriptor(TypedQueueDescriptor):
         self._axes(len(shapes[0]))
         return shapes[0]
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         axes = self._axes(info.input_infos[0].rank)
-        return lambda x: np.flip(x, axes)
+        index = tuple(slice(None, None, -1 if i in axes else 1) for i in range(max((0, *axes)) + 1))
+        return lambda x: x[index]
 
 
 @attrs.frozen(eq=False)
@@ -170,8 +180,14 @@ class TileQueueDescriptor(TypedQueueDescriptor):
             self.refuse(f"multiples: expected counts of 0 or more, got {self.multiples}")
         return [size * times for size, times in zip(shapes[0], self.multiples, strict=True)]
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
-        return lambda x: np.tile(x, (1, *self.multiples))
+        (source,), (output,) = info.input_infos, info.output_infos
+        woven = [size for pair in zip(self.multiples, source.shape, strict=True) for size in pair]
+        index = (slice(None), *[np.newaxis, slice(None)] * source.rank)
+        return lambda x: np.broadcast_to(x[index], (len(x), *woven)).reshape(len(x), *output.shape)
 
 
 @attrs.frozen(eq=False)
@@ -182,6 +198,9 @@ class BroadcastToQueueDescriptor(TypedQueueDescriptor):
         if self.broadcast_shape(shapes[0], self.target_shape) != self.target_shape:
             self.refuse(f"shape {shapes[0]} does not broadcast to {self.target_shape}")
         return self.target_shape
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
 
     def function(self, info: WorkloadInfo) -> Function:
         source, target = info.input_infos[0].shape, self.target_shape

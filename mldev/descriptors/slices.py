@@ -10,8 +10,9 @@ import numpy as np
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.rules import ONE_OR_MORE, Count
 from mldev.descriptors.typed import Shape, TypedQueueDescriptor, integer, integers, with_shape
+from mldev.kernels.concat import joined
 from mldev.kernels.layout import Function
-from mldev.tensor import Array, TensorInfo
+from mldev.tensor import TensorInfo
 
 
 @attrs.frozen(eq=False)
@@ -31,6 +32,9 @@ class SliceQueueDescriptor(TypedQueueDescriptor):
             if not 0 <= begin <= begin + sizes[-1] <= whole:
                 self.refuse(f"a slice of {self.size} from {self.begin} does not fit {shape}")
         return sizes
+
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
 
     def function(self, info: WorkloadInfo) -> Function:
         ranges = zip(self.begin, info.output_infos[0].shape, strict=True)
@@ -84,6 +88,9 @@ class StridedSliceQueueDescriptor(TypedQueueDescriptor):
         super().validate_types(info)
         self.validate_quantization_space(info.input_infos[0], info.output_infos[0])
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         index = self._index()
         return lambda x: x[index]
@@ -122,6 +129,9 @@ class SplitterQueueDescriptor(TypedQueueDescriptor):
             for size in self._sizes(shape[axis])
         ]
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def prepare(self, info: WorkloadInfo) -> Kernel:
         (source,) = info.input_infos
         axis = self.resolve_axis(self.axis, source.rank)
@@ -152,14 +162,10 @@ class StackQueueDescriptor(TypedQueueDescriptor):
             self.validate_data_types_match(tensor, info.output_infos[0])
             self.validate_quantization_space(tensor, info.output_infos[0])
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
-        (output,) = info.output_infos
-        before: tuple[Any, ...] = (slice(None),) * (self.resolve_axis(self.axis, output.rank) + 1)
-
-        def stack(*arrays: Array) -> Array:
-            result = np.empty((max(map(len, arrays)), *output.shape), output.dtype)
-            for position, array in enumerate(arrays):
-                result[(*before, position)] = array
-            return result
-
-        return stack
+        axis = self.resolve_axis(self.axis, info.output_infos[0].rank) + 1
+        index = (*[slice(None)] * axis, np.newaxis)
+        return lambda *arrays: joined([array[index] for array in arrays], axis)

@@ -6,12 +6,12 @@ from typing import get_args
 import attrs
 import numpy as np
 
-from mldev.descriptors.base import Kernel, WorkloadInfo
-from mldev.descriptors.rules import BuiltinQueueDescriptor
+from mldev.descriptors.base import WorkloadInfo
+from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
-from mldev.kernels.requantize import Rounding
-from mldev.kernels.weighted import Formats, Layer
-from mldev.tensor import Array, TensorInfo
+from mldev.kernels.jit.view import View
+from mldev.kernels.weighted import Formats, Rounding, Values
+from mldev.tensor import TensorInfo
 
 LAYER_TYPES = ("float32", "int8", "uint8", "int16")
 
@@ -29,8 +29,14 @@ _BIAS_TYPES = {
 }
 
 
+def known_or_view(info: WorkloadInfo, index: int, view: View) -> Values:
+    """An input's array if it is known at load, so that it is laid out only once."""
+    constant = info.constant(index)
+    return view if constant is None else constant[np.newaxis]
+
+
 @attrs.frozen(kw_only=True, eq=False, slots=False)
-class LayerQueueDescriptor(BuiltinQueueDescriptor):
+class LayerQueueDescriptor(GeneratedQueueDescriptor):
     """A layer with a fused `activation`: "relu", "relu6", "relu_n1_to_1", "relu_0_to_1" or None."""
 
     activation: str | None = None
@@ -59,8 +65,8 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
         """The weights' axis of output channels."""
         return 0
 
-    def layer(self, formats: Formats, weights: Array, bias: Array) -> Layer:
-        """The function of the data, for weights whose channel axis has been moved to the front."""
+    def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
+        """The result, for centred weights in their declared layout."""
         raise NotImplementedError
 
     def data_and_weights(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
@@ -117,24 +123,12 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
             rounding=self.rounding or ("wide" if is_wide else "double"),
         )
 
-    def prepare(self, info: WorkloadInfo) -> Kernel:
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
         formats = self.formats(info)
 
-        def build(weights: Array, bias: Array | None = None) -> Layer:
-            weights = np.moveaxis(weights, self.channel_axis(formats.weights), 0)
-            bias = np.zeros(len(weights), np.int8) if bias is None else bias.ravel()
-            return self.layer(formats, weights, bias)
+        def layer(x: View, weights: View, bias: View | None = None) -> list[View]:
+            centred = formats.centred(known_or_view(info, 1, weights))
+            result = self.layer(formats, x, centred, bias and known_or_view(info, 2, bias))
+            return [result.reshape(1, *formats.output.shape)]
 
-        constants = [info.constant(index) for index in range(1, len(info.input_infos))]
-        known = [constant for constant in constants if constant is not None]
-        if len(known) == len(constants):
-            layer = build(*known)
-            return lambda x, *_: (layer(x),)
-
-        def run_with_own_weights(*arrays: Array) -> Sequence[Array]:
-            samples = max(map(len, arrays))
-            x, *operands = (np.broadcast_to(one, (samples, *one.shape[1:])) for one in arrays)
-            layers = map(build, *operands)
-            return (np.concatenate([layer(x[i : i + 1]) for i, layer in enumerate(layers)]),)
-
-        return run_with_own_weights
+        return layer

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ import numpy as np
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.debug import DebugQueueDescriptor
 from mldev.graph.assembler import runs_user_code
+from mldev.graph.locks import ProcessLock
 from mldev.graph.network import Network, Workload
 from mldev.graph.plan import Plan
 from mldev.tensor import Array
@@ -41,8 +41,8 @@ class NativeRunner:
         self._plan = Plan(network)
         self._input_shapes = [network.tensors[index].shape for index in network.inputs]
         # A user's code may keep state or a buffer, so only one thread at a time enters it.
-        self._guard = threading.Lock() if self.has_user_code else contextlib.nullcontext()
-        self._trace_lock = threading.Lock()
+        self._guard = ProcessLock() if self.has_user_code else contextlib.nullcontext()
+        self._trace_lock = ProcessLock()
         self._seen: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
 
     def run(self, inputs: Sequence[Array], groups: int) -> list[Array]:

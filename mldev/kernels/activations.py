@@ -23,13 +23,14 @@ from mldev.kernels.fixed_point import (
     rescale,
     rounding_shift,
 )
-from mldev.kernels.layout import Function, in_pieces
+from mldev.kernels.layout import Function
 from mldev.kernels.tables import saturate
 from mldev.kernels.unary import precisely, sampled
 from mldev.tensor import Array
 
 _ZERO, _THREE, _SIX, _INFINITY = np.array([0, 3, 6, np.inf], np.float32)
 _INT16 = np.dtype(np.int16)
+_ALL = (*FLOAT, *QUANTIZED)
 
 # GELU is x * logistic(x * P(x * x)). NumPy has no erf, so the first P is a minimax fit, which gives
 # the normal distribution to 3e-8, finer than float32. The second is the usual tanh form.
@@ -58,32 +59,16 @@ def _bounded(name: str) -> Operation:
         if name == "relu6" and operands.rounding == "tflm":
             return lambda x: x.clip(*activation_range(name, source))
         finish = operands.to_output(source.scale)
-        return attrs.evolve(operands, activation=name).on_steps(finish)
+        return attrs.evolve(operands, activation=name).on_steps(finish, np.int32)
 
     types = QUANTIZED if name in ("relu", "relu6") else EIGHT_BIT
-    return Operation((*FLOAT, *types), lambda x: x.clip(low, high), quantized)
+    return Operation(
+        (*FLOAT, *types), lambda x: x.clip(low, high), quantized, traced=(*FLOAT, *types)
+    )
 
 
-def _any_leak(x: Array, alpha: Array) -> Array:
+def _leak(x: Array, alpha: Array) -> Array:
     return np.where(x >= 0, x, x * alpha)
-
-
-def _finite_leak(x: Array, alpha: Array) -> Array:
-    result: Array = x.clip(-_INFINITY, _ZERO) * alpha
-    result += x.clip(_ZERO, _INFINITY)
-    return result
-
-
-def _gentle_leak(x: Array, alpha: Array) -> Array:
-    scaled: Array = x * alpha
-    return np.maximum(scaled, x, out=scaled)
-
-
-def _leak_for(alpha: Array | None) -> Function:
-    """The quickest form that is exact for these slopes. A slope of 0 turns infinity into NaN."""
-    if alpha is None or not np.isfinite(alpha).all():
-        return _any_leak
-    return _gentle_leak if np.all((alpha <= 1) & (alpha != 0)) else _finite_leak
 
 
 def leaky_relu(alpha: float) -> Operation:
@@ -93,20 +78,20 @@ def leaky_relu(alpha: float) -> Operation:
         scale = operands.inputs[0].scale
         above = operands.to_output(scale)
         below = operands.to_output(scale * float(slope))
-        return operands.on_steps(lambda x: np.where(x >= 0, above(x), below(x)))
+        return operands.on_steps(lambda x: np.where(x >= 0, above(x), below(x)), np.int32)
 
-    return Operation((*FLOAT, *QUANTIZED), partial(_leak_for(slope), alpha=slope), quantized)
+    return Operation(_ALL, partial(_leak, alpha=slope), quantized, traced=_ALL)
 
 
-def prelu(alpha: Array | None) -> Operation:
-    """`alpha` is the second input, if it is a constant."""
+def _quantized_prelu(operands: Operands) -> Function:
+    scale, alpha_scale = (tensor.scale for tensor in operands.inputs)
+    above, below = operands.to_output(scale), operands.to_output(scale * alpha_scale)
+    return operands.on_steps(
+        lambda x, slope: np.where(x >= 0, above(x), below(x * slope)), np.int32
+    )
 
-    def quantized(operands: Operands) -> Function:
-        scale, alpha_scale = (tensor.scale for tensor in operands.inputs)
-        above, below = operands.to_output(scale), operands.to_output(scale * alpha_scale)
-        return operands.on_steps(lambda x, slope: np.where(x >= 0, above(x), below(x * slope)))
 
-    return Operation((*FLOAT, *QUANTIZED), _leak_for(alpha), quantized)
+PRELU = Operation(_ALL, _leak, _quantized_prelu, traced=_ALL)
 
 
 def _hard_swish(x: Array) -> Array:
@@ -244,12 +229,12 @@ ACTIVATIONS = {
     ),
     # There is no int16 GELU: TFLite's table depends on the last bit of the C library's erfc.
     "gelu": Operation(
-        _REAL, in_pieces(partial(_gelu, _GELU_EXACT)), partial(sampled, _gelu_by_erfc)
+        _REAL, partial(_gelu, _GELU_EXACT), partial(sampled, _gelu_by_erfc), traced=FLOAT
     ),
     "gelu_tanh": Operation(
-        _REAL, in_pieces(partial(_gelu, _GELU_APPROXIMATE)), partial(sampled, _gelu_by_tanh)
+        _REAL, partial(_gelu, _GELU_APPROXIMATE), partial(sampled, _gelu_by_tanh), traced=FLOAT
     ),
-    "hard_swish": Operation(_REAL, _hard_swish, _quantized_hard_swish),
-    "logistic": Operation((*_REAL, "int16"), _logistic, _quantized_logistic),
+    "hard_swish": Operation(_REAL, _hard_swish, _quantized_hard_swish, traced=FLOAT),
+    "logistic": Operation((*_REAL, "int16"), _logistic, _quantized_logistic, traced=FLOAT),
     "tanh": Operation((*_REAL, "int16"), np.tanh, _quantized_tanh),
 }

@@ -26,19 +26,22 @@ from mldev.tensor import Array
 def _on_common_scale(operands: Operands, headroom: int) -> tuple[Function, Function, float]:
     """Functions that bring each input to one finer scale, and that scale."""
     twice_largest = 2 * max(tensor.scale for tensor in operands.inputs)
-    left, right = (rescaler(tensor.scale / twice_largest) for tensor in operands.inputs)
-    return (
-        lambda a: left(a << headroom),
-        lambda b: right(b << headroom),
-        twice_largest / 2**headroom,
-    )
+
+    def converter(ratio: float) -> Function:
+        if ratio == 0.5:  # The coarser input's, for which nothing rounds.
+            return lambda x: x << (headroom - 1)
+        rescale = rescaler(ratio)
+        return lambda x: rescale(x << headroom)
+
+    left, right = (converter(tensor.scale / twice_largest) for tensor in operands.inputs)
+    return left, right, twice_largest / 2**headroom
 
 
 def _sum(combine: Function, operands: Operands) -> Function:
     headroom = 20 if operands.output.dtype.itemsize == 1 else 15
     left, right, scale = _on_common_scale(operands, headroom)
     finish = operands.to_output(scale)
-    return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))))
+    return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))), np.int32)
 
 
 def power_of_two(scale: float) -> int | None:
@@ -59,12 +62,12 @@ def _shifted_sum(combine: Function, operands: Operands) -> Function:
 def _squared_difference(operands: Operands) -> Function:
     left, right, scale = _on_common_scale(operands, 7)
     finish = operands.to_output(scale * scale)
-    return operands.on_steps(lambda a, b: finish(np.square(left(a) - right(b))))
+    return operands.on_steps(lambda a, b: finish(np.square(left(a) - right(b))), np.int32)
 
 
 def _product(operands: Operands) -> Function:
     finish = operands.to_output(math.prod(tensor.scale for tensor in operands.inputs))
-    return operands.on_steps(lambda a, b: finish(a * b))
+    return operands.on_steps(lambda a, b: finish(a * b), np.int32)
 
 
 def _quotient(operands: Operands) -> Function:
@@ -132,17 +135,27 @@ def _comparison(compare: Function, operands: Operands) -> Function:
 _SIGNED = ("int8", "int16", "int32")
 
 ARITHMETIC = {
-    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True),
-    "sub": Operation(NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True),
-    "mul": Operation(NUMERIC, np.multiply, _product, fusible=True),
+    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True, traced=NUMERIC),
+    "sub": Operation(
+        NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True, traced=NUMERIC
+    ),
+    "mul": Operation(NUMERIC, np.multiply, _product, fusible=True, traced=NUMERIC),
     "div": Operation(
-        (*FLOAT, *QUANTIZED, "int32"), _divide, _quotient, fusible=True, check=_nonzero_real
+        (*FLOAT, *QUANTIZED, "int32"),
+        _divide,
+        _quotient,
+        fusible=True,
+        check=_nonzero_real,
+        traced=FLOAT,
     ),
     # In TFLite only a NaN on the right comes through.
-    "maximum": Operation(NUMERIC, lambda a, b: np.maximum(np.fmax(a, b), b)),
-    "minimum": Operation(NUMERIC, lambda a, b: np.minimum(np.fmin(a, b), b)),
+    "maximum": Operation(NUMERIC, lambda a, b: np.maximum(np.fmax(a, b), b), traced=NUMERIC),
+    "minimum": Operation(NUMERIC, lambda a, b: np.minimum(np.fmin(a, b), b), traced=NUMERIC),
     "squared_difference": Operation(
-        (*FLOAT, "int8", "int32"), lambda a, b: np.square(a - b), _squared_difference
+        (*FLOAT, "int8", "int32"),
+        lambda a, b: np.square(a - b),
+        _squared_difference,
+        traced=NUMERIC,
     ),
     "floor_div": Operation((*FLOAT, *_SIGNED), _floor_divide, check=_nonzero_divisor),
     "floor_mod": Operation((*FLOAT, "int8", "int16", *INDEX), np.mod, check=_nonzero_integer),
@@ -156,7 +169,9 @@ SHIFTED_SUMS = {
 }
 
 COMPARISONS: dict[str, Operation] = {
-    compare.__name__: Operation(types, compare, partial(_comparison, compare))
+    compare.__name__: Operation(
+        types, compare, partial(_comparison, compare), traced=(*FLOAT, *INDEX)
+    )
     for types, functions in (
         ((*NUMERIC, "bool"), (np.equal, np.not_equal)),
         (NUMERIC, (np.less, np.less_equal, np.greater, np.greater_equal)),

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from mldev.kernels.jit.formula import Trace
+from mldev.kernels.jit.view import View
+from mldev.kernels.layout import Function
 from mldev.tensor import Array
 
 Margins: TypeAlias = Sequence[tuple[int, int]]
 """`(before, after)` for each axis of the declared shape."""
-
-_SMALL_BLOCK = 16
 
 
 def grown(shape: Sequence[int], margins: Margins, sign: int = 1) -> tuple[int, ...]:
@@ -24,13 +24,37 @@ def _interior(shape: Sequence[int], margins: Margins) -> tuple[slice, ...]:
     return (slice(None), *(slice(before, size - after) for size, (before, after) in pairs))
 
 
-def pad(x: Array, margins: Margins, value: ArrayLike) -> Array:
-    """`value` is one number, or one for each sample."""
-    values = np.reshape(value, (-1, *[1] * len(margins)))
+def _frame(result: Array, margins: Margins, value: Any) -> Array:
+    """Fill the margins of `result`, and return what lies within them."""
+    for axis, (before, after) in enumerate(margins, 1):
+        lead, end = (slice(None),) * axis, result.shape[axis] - after
+        if before or after:
+            result[*lead, :before] = result[*lead, end:] = value
+            result = result[*lead, before:end]
+    return result
+
+
+def pad(x: Array, margins: Margins, value: Any) -> Array:
+    """`value` is one number, or an array with one for each sample."""
+    values = (
+        value.reshape(-1, *[1] * len(margins)) if hasattr(value, "shape") else np.array([value])
+    )
     shape = grown(x.shape[1:], margins)
     result = np.empty_like(x, shape=(max(len(x), len(values)), *shape))
-    result[...] = values
-    result[_interior(shape, margins)] = x
+    _frame(result, margins, values)[...] = x
+    return result
+
+
+def framed(
+    x: View, margins: Margins, value: float, convert: Function | None = None, *others: Any
+) -> View:
+    """A packed view of the elementwise `convert(x, *others)`, padded with `value`."""
+    if convert is None:
+        is_ready = x.is_packed and not np.any(margins)
+        return x if is_ready else cast(View, pad(cast(Array, x), margins, value))
+    dtype = Trace(convert, [one.dtype for one in (x, *others)]).dtype
+    result = x.program.empty((1, *grown(x.shape[1:], margins)), dtype)
+    x.program.map(convert, [x, *others], cast(View, _frame(cast(Array, result), margins, value)))
     return result
 
 
@@ -40,21 +64,20 @@ def _paired(space: Array, batch: Array, block: Sequence[int]) -> tuple[Array, Ar
     spatial, rest = batch.shape[2 : 2 + count], batch.shape[2 + count :]
     woven = [size for pair in zip(spatial, block, strict=True) for size in pair]
     blocks = space.reshape(*space.shape[:2], *woven, *rest)
-    offsets = np.moveaxis(blocks, range(3, 2 + 2 * count, 2), range(1, 1 + count))
+    inner = range(3, 2 + 2 * count, 2)
+    offsets = blocks.transpose((0, *inner, *(i for i in range(1, blocks.ndim) if i not in inner)))
     return offsets, batch.reshape(offsets.shape)
 
 
 def space_to_batch(padded: Array, block: Sequence[int], shape: Sequence[int]) -> Array:
-    result = np.empty_like(padded, shape=(len(padded), *shape))
+    result = np.empty_like(padded, shape=(len(padded), *shape), order="C")
     source, target = _paired(padded, result, block)
-    # With the batch innermost in memory, a small block would be NumPy's inner loop.
-    for offset in np.ndindex(*block if math.prod(block) <= _SMALL_BLOCK else ()):
-        target[:, *offset] = source[:, *offset]
+    target[...] = source
     return result
 
 
 def batch_to_space(x: Array, block: Sequence[int], crops: Margins, shape: Sequence[int]) -> Array:
-    whole = np.empty_like(x, shape=(len(x), *grown(shape, crops)))
+    whole = np.empty_like(x, shape=(len(x), *grown(shape, crops)), order="C")
     target, source = _paired(whole, x, block)
     target[...] = source
     return whole[_interior(whole.shape[1:], crops)]
@@ -64,4 +87,4 @@ def swap_space_and_depth(x: Array, rows: int, columns: int, block: int, to_depth
     """`rows` and `columns` count blocks. The results have the right order but another shape."""
     run = math.prod(x.shape[2:]) // max(1, rows * columns * block)
     middle = (block, columns) if to_depth else (columns, block)
-    return x.reshape(len(x) * x.shape[1] * rows, *middle, run).swapaxes(1, 2)
+    return x.reshape(len(x), x.shape[1] * rows, *middle, run).transpose((0, 1, 3, 2, 4))

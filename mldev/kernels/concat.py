@@ -42,6 +42,17 @@ def joined_shape(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[int, ...
     return (*before, sum(shape[axis] for shape in shapes), *after)
 
 
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    """`np.concatenate` for arrays or views. A part with one sample serves for all."""
+    shape = [max(map(len, parts)), *parts[0].shape[1:]]
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    result, start = np.empty_like(parts[0], shape=shape), 0
+    for part in parts:
+        result[*[slice(None)] * axis, start : start + part.shape[axis]] = part
+        start += part.shape[axis]
+    return result
+
+
 def concatenation(params: ConcatenationParams, inputs: Sequence[Array]) -> Array:
     """Join arrays of any one type, ignoring quantization."""
     return np.concatenate(_checked(params, inputs), params.axis)

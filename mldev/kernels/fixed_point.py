@@ -1,9 +1,15 @@
-"""TFLite's fixed-point arithmetic. Every function takes arrays or numbers, and works in int64."""
+"""TFLite's fixed-point arithmetic, for NumPy's kernels and generated ones alike.
+
+The functions take arrays or numbers, and all but `quantize_multiplier` also a formula's terms.
+"""
+
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from mldev.errors import ValidationError
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 INT32_MAX = 2**31 - 1
@@ -17,14 +23,19 @@ ACTIVATION_BOUNDS: dict[str | None, tuple[float, float]] = {
 }
 
 
+def _array(x: ArrayLike, dtype: DTypeLike = np.int64) -> Any:
+    """`np.asarray`, which also lets terms through."""
+    values: Any = x if hasattr(x, "astype") else np.asarray(x)
+    return values.astype(dtype, copy=False)
+
+
 def round_away(x: ArrayLike) -> Array:
     """C's `round`: to the nearest whole number, ties away from zero. The float type is kept."""
-    values = np.asarray(x)
-    if values.dtype.kind != "f":
-        values = values.astype(np.float64)
+    is_single = getattr(x, "dtype", None) == np.float32
+    values = _array(x, np.float32 if is_single else np.float64)
     # Adding a whole half would carry 0.49999997 up to 1. `clip` is a much quicker `copysign` here:
     # a value within the bounds is only doubled, and still truncates to 0.
-    under_half = np.nextafter(values.dtype.type(0.5), values.dtype.type(0))
+    under_half = float(np.nextafter(values.dtype.type(0.5), values.dtype.type(0)))
     rounded: Array = np.trunc(values + values.clip(-under_half, under_half))
     return rounded
 
@@ -41,37 +52,73 @@ def quantize_multiplier(ratio: ArrayLike) -> tuple[Array, Array]:
 
 def high_multiply(a: ArrayLike, b: ArrayLike) -> Array:
     """gemmlowp's SaturatingRoundingDoublingHighMul of int32 values. Ties go up."""
-    product: Array = np.minimum((np.multiply(a, b, dtype=np.int64) + 2**30) >> 31, INT32_MAX)
+    product: Array = np.minimum((_array(a) * _array(b) + 2**30) >> 31, INT32_MAX)
     return product
 
 
 def rounding_shift(x: ArrayLike, bits: ArrayLike) -> Array:
     """gemmlowp's RoundingDivideByPOT: `x / 2**bits`, ties away from zero."""
-    values, count = np.asarray(x, np.int64), np.asarray(bits, np.int64)
+    values, count = _array(x), _array(bits)
     half = (1 << count) >> 1
     shifted: Array = (values + half - ((values < 0) & (count > 0))) >> count
     return shifted
 
 
-def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
-    """MultiplyByQuantizedMultiplier for int32 values, which rounds twice."""
+def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True) -> Function:
+    """MultiplyByQuantizedMultiplier, as a function of int32 values that keeps their array's type.
+
+    It is `rounding_shift(high_multiply(x << left, multiplier), right)`, as one shift whose ties go
+    by the sign. Without `negatives`, a negative result may be 1 too large.
+    """
+    left, right = np.maximum(exponent, 0), np.maximum(np.negative(exponent), 0).astype(np.int64)
     # The reference shifts left in int32, so it wraps.
-    raised = (np.asarray(x, np.int64) << np.maximum(exponent, 0)).astype(np.int32)
-    return rounding_shift(high_multiply(raised, multiplier), np.maximum(np.negative(exponent), 0))
+    factor = _array(multiplier, np.int32) * (left < 32)
+    left = np.minimum(left, 31).astype(np.int32)
+    halves = 2**30 + ((1 << right) >> 1 << 31)
+    shrinks = bool(right.all())
+    tie = 2**31 if shrinks else (right > 0) * np.int64(2**31)
+
+    def rescale(x: Array) -> Array:
+        values = x.astype(np.int32)
+        total = (values << left if left.any() else values).astype(np.int64) * factor
+        if negatives and right.any():
+            total = np.where(total < 0, total - tie, total)
+        total = total + halves
+        if shrinks:  # Vector units shift 32-bit lanes more easily.
+            result: Array = (total >> 32).astype(np.int32) >> (right - 1).astype(np.int32)
+        else:
+            result = total >> (right + 31)
+        return result.astype(x.dtype)
+
+    return rescale
 
 
-def narrow_multiplier(multiplier: ArrayLike) -> Array:
-    """A 31-bit multiplier rounded to 15 bits."""
-    narrowed: Array = np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
-    return narrowed
+def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
+    """`rescaler`'s result in int64."""
+    return rescaler(multiplier, exponent)(_array(x))
 
 
 def rescale_wide(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     """MultiplyByQuantizedMultiplier for int64 accumulators: a 16-bit multiplier, one rounding."""
-    bits = 15 - np.asarray(exponent, np.int64)
-    product = np.asarray(x, np.int64) * narrow_multiplier(multiplier)
-    scaled: Array = (product + (1 << (bits - 1))) >> bits
+    narrow = np.minimum((_array(multiplier) + 2**15) >> 16, 2**15 - 1)
+    bits = np.maximum(15 - _array(exponent), 1)
+    scaled: Array = (_array(x) * narrow + (1 << (bits - 1))) >> bits
     return scaled
+
+
+def encoder(activation: str | None, info: TensorInfo) -> Function:
+    """The function from signed distances from the zero point to the clamped values of `info`."""
+    bounds = np.subtract(activation_range(activation, info), info.zero_point)
+    dtype = np.dtype(f"i{min(2 * info.dtype.itemsize, 8)}")
+    low, high, zero_point = np.array([*bounds, info.zero_point], dtype)
+
+    def encode(steps: Array) -> Array:
+        if dtype == np.int16:  # Saturating is one instruction, and halves the work after it.
+            steps = steps.clip(-(2**15), 2**15 - 1).astype(dtype)
+        codes: Array = steps.clip(low, high) + zero_point
+        return codes.astype(info.dtype)
+
+    return encode
 
 
 def activation_range(activation: str | None, info: TensorInfo) -> tuple[float, float]:

@@ -7,9 +7,17 @@ from typing import TypeAlias
 import numpy as np
 
 from mldev.kernels.elementwise import rescaler
-from mldev.kernels.fixed_point import INT32_MAX, quantize_multiplier, rescale, rounding_shift
+from mldev.kernels.fixed_point import (
+    INT32_MAX,
+    high_multiply,
+    quantize_multiplier,
+    rescale,
+    rounding_shift,
+)
+from mldev.kernels.jit.view import apply, fold
 from mldev.kernels.layout import Function
-from mldev.kernels.tables import sample_16_bit, saturate
+from mldev.kernels.reductions import lowest
+from mldev.kernels.tables import sample_16_bit, saturate, table_of, tabulate
 from mldev.kernels.transcendental import (
     bit_length,
     exp_of_negative,
@@ -21,51 +29,44 @@ from mldev.tensor import Array, TensorInfo
 
 AlongAxis: TypeAlias = Callable[[Array, int], Array]
 
-_SHORT_ROW = 48
 _INT16 = np.dtype(np.int16)
 
 
-def along(function: AlongAxis, shape: tuple[int, ...], axis: int) -> Function:
-    """A kernel that applies `function` along an axis of the declared shape."""
-    if shape[axis] > _SHORT_ROW:
-        return lambda x: function(x, axis + 1)
-    # NumPy is slow along short rows, so their axis becomes the outermost.
-    order = (axis + 1, *(other for other in range(len(shape) + 1) if other != axis + 1))
-    back = tuple(np.argsort(order).tolist())
-    return lambda x: function(np.ascontiguousarray(x.transpose(order)), 0).transpose(back)
-
-
 def _highest(x: Array, axis: int) -> Array:
-    highest: Array = np.maximum.reduce(x, axis, keepdims=True)
+    start = np.float32(-np.inf) if x.dtype.kind == "f" else lowest(x.dtype)
+    highest: Array = fold(np.maximum, start, [axis], x)
     return highest
 
 
-def _total(x: Array, axis: int) -> Array:
-    total: Array = np.add.reduce(x, axis, keepdims=True)
-    return total
-
-
-def _below_highest(x: Array, axis: int) -> Array:
-    """How far each integer is below its row's highest, as an index."""
-    return (_highest(x, axis) - x).view(f"u{x.itemsize}").astype(np.intp)
+def _distances(x: Array, highest: Array) -> Array:
+    """How far each integer is below its row's highest, which may need the sign's bit too."""
+    distances: Array = highest - x
+    return distances.view(f"u{x.dtype.itemsize}")
 
 
 def float_softmax(beta: float) -> AlongAxis:
     def softmax(x: Array, axis: int) -> Array:
-        result: Array = x - _highest(x, axis)
-        if beta != 1:
-            result *= beta
-        np.exp(result, out=result)
-        result /= _total(result, axis)
+        gain = np.float32(beta)
+        powers = apply(lambda x, highest: np.exp((x - highest) * gain), x, _highest(x, axis))
+        result: Array = apply(np.divide, powers, fold(np.add, np.float32(0), [axis], powers))
         return result
 
     return softmax
 
 
 def float_log_softmax(x: Array, axis: int) -> Array:
-    result: Array = x - _highest(x, axis)
-    result -= np.log(_total(np.exp(result), axis))
+    shifted = apply(np.subtract, x, _highest(x, axis))
+    total = fold(np.add, np.float32(0), [axis], shifted, terms=np.exp)
+    result: Array = apply(np.subtract, shifted, apply(np.log, total))
     return result
+
+
+def _row_totals(table: Function, x: Array, highest: Array, axis: int) -> Array:
+    """Each row's sum of the table's entries at its distances."""
+    totals: Array = fold(
+        np.add, np.int64(0), [axis], x, highest, terms=lambda *pair: table(_distances(*pair))
+    )
+    return totals
 
 
 def _exponentials(gain: float) -> tuple[Array, Array, int]:
@@ -83,22 +84,19 @@ def _exponentials(gain: float) -> tuple[Array, Array, int]:
 def softmax_8_bit(source: TensorInfo, target: TensorInfo, beta: float) -> AlongAxis:
     """Where a row's exponentials sum to 512 or more, TFLite aborts. Here they round as usual."""
     _, exponentials, _ = _exponentials(beta * source.scale)
-    addends = rounding_shift(exponentials, 12)
+    exponential, addend = table_of(exponentials), table_of(rounding_shift(exponentials, 12))
     limits = np.iinfo(target.dtype)
 
+    def share(x: Array, highest: Array, inverse: Array, total: Array) -> Array:
+        bits = np.minimum(bit_length(total) + (11 - limits.bits), 32)
+        steps = rounding_shift(high_multiply(exponential(_distances(x, highest)), inverse), bits)
+        return saturate(steps + limits.min, target.dtype)
+
     def softmax(x: Array, axis: int) -> Array:
-        distances = _below_highest(x, axis)
-        total = _total(addends.take(distances), axis)
-        # The reciprocal's thirty steps are ten times as quick on a scalar as on a small array.
-        inverse, length = reciprocal(total.flat[0] if total.size == 1 else total)
-        bits = np.minimum(length + (11 - limits.bits), 32)
-        # No value is negative, so the two roundings merge into one shift.
-        result = exponentials.take(distances)
-        result *= inverse
-        result += (2**30 << bits) + 2**30
-        result >>= bits + 31
-        result += limits.min
-        return np.minimum(result, limits.max, out=result).astype(target.dtype)
+        highest = _highest(x, axis)
+        total = _row_totals(addend, x, highest, axis)
+        result: Array = apply(share, x, highest, apply(lambda t: reciprocal(t)[0], total), total)
+        return result
 
     return softmax
 
@@ -106,33 +104,35 @@ def softmax_8_bit(source: TensorInfo, target: TensorInfo, beta: float) -> AlongA
 def softmax_16_bit(source: TensorInfo, beta: float) -> AlongAxis:
     unit = np.float64(1 / 65535)
     exp = sample_16_bit(np.exp, 10 * unit, 32767, 2 * unit)
-    inverse_of = sample_16_bit(lambda x: 1 / (1 + x), unit, -32768, 2 * unit)
+    inverse_of = tabulate(sample_16_bit(lambda x: 1 / (1 + x), unit, -32768, 2 * unit), _INT16)
     to_table = rescaler(source.scale * beta / (10 / 65535))
-    exponentials = exp(saturate(to_table(-np.arange(65536)) + 32767, _INT16)).astype(np.int64)
+    exponential = table_of(exp(saturate(to_table(-np.arange(65536)) + 32767, _INT16)))
+
+    def share(x: Array, highest: Array, total: Array) -> Array:
+        length = bit_length(total)
+        normal = ((total << 17 >> (length - 14)) + 2**13) >> 14
+        inverse = inverse_of(saturate(normal - 3 * 2**15, _INT16))
+        product = exponential(_distances(x, highest)).astype(np.int64) * inverse
+        return saturate(rounding_shift(product, length - 1), _INT16)
 
     def softmax(x: Array, axis: int) -> Array:
-        result = exponentials.take(_below_highest(x, axis))
-        total = _total(result, axis)
-        length = bit_length(total)
-        normal = (np.ldexp(total, 31 - length).astype(np.int64) + 2**13) >> 14
-        result *= inverse_of(np.minimum(normal - 3 * 2**15, 32767))
-        result += 1 << (length - 2)
-        result >>= length - 1
-        return np.minimum(result, 32767, out=result).astype(np.int16)
+        highest = _highest(x, axis)
+        result: Array = apply(share, x, highest, _row_totals(exponential, x, highest, axis))
+        return result
 
     return softmax
 
 
 def log_softmax_8_bit(source: TensorInfo) -> AlongAxis:
     values, exponentials, radius = _exponentials(source.scale)
-    addends = rounding_shift(exponentials, 12)
+    addend = table_of(rounding_shift(exponentials, 12))
     multiplier, exponent = quantize_multiplier(min(source.scale * 2**26, INT32_MAX))
     to_steps = rescaler(2.0 ** (31 - int(exponent)) / max(int(multiplier), 1))
     limits = np.iinfo(source.dtype)
 
     def log_softmax(x: Array, axis: int) -> Array:
-        distances = _below_highest(x, axis)
-        log = log_of_sum(_total(addends.take(distances), axis))
+        highest = _highest(x, axis)
+        distances, log = _distances(x, highest), log_of_sum(_row_totals(addend, x, highest, axis))
         within = distances < np.minimum(radius + 1, -to_steps(log - 2**31))
         steps = rounding_shift(values.take(distances) - log, 22) + limits.max
         return saturate(np.where(within, steps, limits.min), source.dtype)
@@ -141,13 +141,20 @@ def log_softmax_8_bit(source: TensorInfo) -> AlongAxis:
 
 
 def float_l2_normalization(epsilon: float) -> AlongAxis:
-    return lambda x, axis: x / np.maximum(np.sqrt(_total(x * x, axis)), epsilon)
+    def normalize(x: Array, axis: int) -> Array:
+        total, least = fold(np.add, np.float32(0), [axis], x, terms=np.square), np.float32(epsilon)
+        result: Array = apply(lambda x, total: x / np.maximum(np.sqrt(total), least), x, total)
+        return result
+
+    return normalize
 
 
 def l2_normalization_8_bit(source: TensorInfo, target: TensorInfo) -> AlongAxis:
     def normalize(x: Array, axis: int) -> Array:
         steps = np.subtract(x, source.zero_point, dtype=np.int64)
-        multiplier, exponent = inverse_sqrt(np.maximum(_total(steps * steps, axis), 1))
+        multiplier, exponent = inverse_sqrt(
+            np.maximum(np.square(steps).sum(axis, keepdims=True), 1)
+        )
         # TFLite gains the factor of 128 before the product for uint8, and after it for int8.
         early = 7 if target.dtype == np.uint8 else 0
         steps = rescale(steps << early, multiplier, exponent + 7 - early)

@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
-from mldev.kernels.fixed_point import quantize_multiplier, rescale, rescale_wide
-from mldev.kernels.layout import Function, memory_order
+from mldev.kernels.fixed_point import encoder, quantize_multiplier, rescale_wide, rescaler
+from mldev.kernels.jit.view import apply, fold
+from mldev.kernels.layout import Function
 from mldev.kernels.tables import saturate
 from mldev.tensor import Array, TensorInfo
 
 Axes: TypeAlias = tuple[int, ...]
 Reduction: TypeAlias = Callable[[TensorInfo, TensorInfo, Axes], Function]
 """Makes a kernel whose results have the right order but any shape."""
-
-_EXACT_IN_FLOAT32 = 2**24
-_LONGEST_PRODUCT = 1 << 16
-_LARGEST_TABLE = 1 << 15
 
 
 def _count(source: TensorInfo, axes: Axes) -> int:
@@ -30,83 +27,52 @@ def _reducer(ufunc: np.ufunc, axes: Axes, **options: Any) -> Function:
     return partial(ufunc.reduce, axis=tuple(axis + 1 for axis in axes), **options)
 
 
-def _adder(source: TensorInfo, axes: Axes) -> Function:
-    """Sums, in float32 for floats and where that is exact, and else in int64."""
-    count, is_float = _count(source, axes), source.dtype.kind == "f"
-    add = _reducer(np.add, axes, dtype=np.float32 if is_float else np.int64)
-    exact = is_float or count * 256**source.dtype.itemsize <= _EXACT_IN_FLOAT32
-    if not (exact and source.nb_elements and 1 < count <= _LONGEST_PRODUCT):
-        return add
-    ones = np.ones(count, np.float32)
-
-    def multiply_by_ones(x: Array) -> Array:
-        # BLAS is several times as quick as NumPy's sum over short rows.
-        order, back = memory_order(x.strides)
-        inner, shape = _block(x.shape, order, axes)
-        if not inner:
-            return add(x)
-        values = x.transpose(order).astype(np.float32, copy=False)
-        if inner == 1:
-            total: Array = values.reshape(-1, count) @ ones
-        else:
-            total = ones @ values.reshape(-1, count, inner)
-        return total.reshape(shape).transpose(back)
-
-    return multiply_by_ones
+def lowest(dtype: np.dtype[Any]) -> Any:
+    """The type's lowest finite value, as a NumPy scalar."""
+    return dtype.type(np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min)
 
 
-@lru_cache(1024)
-def _block(shape: Axes, order: Axes, axes: Axes) -> tuple[int, Axes]:
-    """How many elements lie inside the reduced axes in memory, and the sums' shape there.
+def sum_type(dtype: np.dtype[Any], count: int) -> np.dtype[Any]:
+    """The type in which to add up that many values."""
+    if dtype.kind == "f":
+        return dtype
+    return np.dtype(np.int32 if count << 8 * dtype.itemsize < 2**31 else np.int64)
 
-    The count is 0 unless the reduced axes are neighbours.
-    """
-    reduced = [axis - 1 in axes and shape[axis] > 1 for axis in order]
-    kept = tuple(
-        1 if is_reduced else shape[a] for a, is_reduced in zip(order, reduced, strict=True)
-    )
-    first, end = reduced.index(True), len(order) - reduced[::-1].index(True)
-    return math.prod(kept[end:]) * (math.prod(kept[first:end]) == 1), kept
+
+def _folder(ufunc: np.ufunc, initial: Any, axes: Axes) -> Function:
+    return partial(fold, ufunc, initial, [axis + 1 for axis in axes])
+
+
+def _summing(finish: Function, source: TensorInfo, axes: Axes) -> Function:
+    add = _folder(np.add, sum_type(source.dtype, _count(source, axes)).type(0), axes)
+    return lambda x: apply(finish, add(x))
 
 
 def _quantized_sum(source: TensorInfo, target: TensorInfo, axes: Axes, divisor: int) -> Function:
     multiplier, exponent = map(int, quantize_multiplier(source.scale / target.scale))
     bits = min(divisor.bit_length() - 1, 32, 31 + exponent)
-    multiplier, exponent = (multiplier << bits) // divisor, exponent - bits
-    add, count = _adder(source, axes), _count(source, axes)
-
-    def finish(sums: Array) -> Array:
-        steps = rescale(sums.astype(np.int64) - source.zero_point * count, multiplier, exponent)
-        return saturate(steps + target.zero_point, target.dtype)
-
-    limits = np.iinfo(source.dtype)
-    if count << limits.bits > _LARGEST_TABLE:
-        return lambda x: finish(add(x))
-    # Negative sums come last, where negative indices find them.
-    table = finish(np.r_[: limits.max * count + 1, limits.min * count : 0])
-    return lambda x: table[add(x).astype(np.intp)]
+    rescale = rescaler((multiplier << bits) // divisor, exponent - bits)
+    encode, at_zero = encoder(None, target), np.int64(source.zero_point * _count(source, axes))
+    return _summing(lambda sums: encode(rescale((sums - at_zero).astype(np.int32))), source, axes)
 
 
 def _sum(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
     if uses_scales(source):
         return _quantized_sum(source, target, axes, 1)
-    add = _adder(source, axes)
-    return lambda x: add(x).astype(target.dtype, copy=False)
+    return _folder(np.add, target.dtype.type(0), axes)
 
 
 def _mean(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
     count = _count(source, axes)
     if uses_scales(source):
         return _quantized_sum(source, target, axes, max(count, 1))
-    add = _adder(source, axes)
     if source.dtype.kind == "f":
-        return lambda x: add(x) / count
+        return _summing(lambda sums: sums / np.float32(count), source, axes)
 
-    def truncated(x: Array) -> Array:
-        total = add(x)
+    def truncated(total: Array) -> Array:
         return np.asarray(np.sign(total) * (np.abs(total) // max(count, 1)), target.dtype)
 
-    return truncated
+    return _summing(truncated, source, axes)
 
 
 def _product(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
@@ -130,8 +96,10 @@ def _product(source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
 
 def _extreme(ufunc: np.ufunc, source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
     """As in TFLite, NaN is passed over, and the search starts from the type's last finite value."""
-    limits = np.finfo(source.dtype) if source.dtype.kind == "f" else np.iinfo(source.dtype)
-    return _reducer(ufunc, axes, initial=limits.min if ufunc is np.fmax else limits.max)
+    start = lowest(source.dtype)
+    if ufunc is np.fmin:
+        start = -start if source.dtype.kind == "f" else ~start
+    return _folder(ufunc, start, axes)
 
 
 def _logical(ufunc: np.ufunc, source: TensorInfo, target: TensorInfo, axes: Axes) -> Function:
@@ -148,6 +116,12 @@ REDUCTIONS: dict[str, tuple[tuple[str, ...], Reduction]] = {
     "all": (("bool",), partial(_logical, np.logical_and)),
 }
 """Each reduction's types, and the maker of its kernel."""
+
+
+def takes_views(operation: str, source: TensorInfo) -> bool:
+    """Whether a reduction's kernel can be generated."""
+    is_real = source.dtype.kind == "f" or uses_scales(source)
+    return operation in ("sum", "max", "min") or (operation == "mean" and is_real)
 
 
 def arg_extreme(x: Array, axis: int, largest: bool) -> Array:

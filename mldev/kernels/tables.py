@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from mldev.kernels.fixed_point import round_away
-from mldev.kernels.layout import Function, in_pieces
+from mldev.kernels.jit.formula import Term
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 _INT16 = np.iinfo(np.int16)
@@ -17,33 +18,24 @@ def _every_code(dtype: np.dtype[Any]) -> Array:
     return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
 
 
-def tabulate(function: Function, dtype: np.dtype[Any]) -> Function:
-    """A quick equivalent of an elementwise function of one 8-bit or 16-bit array."""
-    table = function(_every_code(dtype))
-    if dtype.itemsize == table.itemsize == 1:
-        # bytearray.translate is twice as quick as `take`, which first widens its indices.
-        mapping = table.tobytes()
-        return in_pieces(lambda x: np.frombuffer(bytearray(x.data).translate(mapping), table.dtype))
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    return in_pieces(lambda x: table.take(x.view(unsigned)))
+def table_of(entries: Array) -> Function:
+    """The function that finds the entry for the bits of each 8-bit or 16-bit element."""
 
-
-def tabulate_pairs(function: Function, dtype: np.dtype[Any]) -> Function:
-    """A quick equivalent of an elementwise function of two 8-bit arrays, which broadcast."""
-    codes = _every_code(dtype)
-    take, row = in_pieces(function(codes[:, np.newaxis], codes).ravel().take), np.uint16(256)
-
-    def look_up(a: Array, b: Array) -> Array:
-        rows = a.view(np.uint8).astype(np.uint16)
-        rows *= row
-        return take(rows + b.view(np.uint8).astype(np.uint16))
+    def look_up(codes: Any) -> Any:
+        indices = codes.view(f"u{codes.dtype.itemsize}")
+        return indices.look_up(entries) if isinstance(codes, Term) else entries.take(indices)
 
     return look_up
 
 
+def tabulate(function: Function, dtype: np.dtype[Any]) -> Function:
+    """A quick equivalent of an elementwise function of one 8-bit or 16-bit array."""
+    return table_of(function(_every_code(dtype)))
+
+
 def saturate(values: Array, dtype: np.dtype[Any]) -> Array:
     limits = np.iinfo(dtype)
-    return np.asarray(np.clip(values, limits.min, limits.max), dtype)
+    return values.clip(limits.min, limits.max).astype(dtype)
 
 
 def sample_8_bit(transform: Function, source: TensorInfo, target: TensorInfo) -> Function:

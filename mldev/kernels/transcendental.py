@@ -18,10 +18,14 @@ _THIRD = 715827883
 _EXP_MINUS_POWERS = (1672461947, 1302514674, 790015084, 290630308, 39332535, 720401, 242)
 
 
+def _float_bits(x: Array) -> Array:
+    return x.astype(np.float64).view(np.int64)
+
+
 def bit_length(x: Array) -> Array:
     """The number of binary digits in each magnitude."""
-    lengths: Array = np.frexp(x)[1]
-    return lengths.astype(np.int64)
+    lengths: Array = np.maximum(((_float_bits(x) >> 52) & 0x7FF) - 1022, 0)
+    return lengths
 
 
 def _raise(x: Array, bits: ArrayLike) -> Array:
@@ -46,11 +50,9 @@ def exp_of_negative(a: Array, integer_bits: int = 5) -> Array:
 
 def _inverse_of_half(half: Array) -> Array:
     """1 / half in Q2, for a Q0 value in [1/2, 1), by three Newton steps."""
-    # Every softmax runs this, and nothing in it can saturate, so the products are written out.
-    x: Array = 1515870810 + ((half * -1010580540 + 2**30) >> 31)
+    x: Array = 1515870810 + high_multiply(half, -1010580540)
     for _ in range(3):
-        error = 2**29 - ((half * x + 2**30) >> 31)
-        x += ((x * error + 2**30) >> 31) << 2
+        x = x + (high_multiply(x, 2**29 - high_multiply(half, x)) << 2)
     return x
 
 
@@ -62,8 +64,7 @@ def one_over_one_plus(a: Array) -> Array:
 
 def reciprocal(x: Array) -> tuple[Array, Array]:
     """`(r, n)` with 1 / x = r * 2**(1 - n), for positive whole numbers. r is in Q0."""
-    fraction, length = np.frexp(x)
-    return one_over_one_plus((fraction * 2.0**32).astype(np.int64) - 2**31), length.astype(np.int64)
+    return one_over_one_plus((_float_bits(x) >> 21) & INT32_MAX), bit_length(x)
 
 
 def logistic(a: Array) -> Array:

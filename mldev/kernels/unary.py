@@ -79,13 +79,13 @@ def _not_negative(operands: Operands) -> Callable[[Array], None] | None:
 _REAL = (*FLOAT, "int8", "int16")
 
 UNARY = {
-    "abs": Operation((*_REAL, "int32"), np.abs, _abs),
-    "neg": Operation((*_REAL, *INDEX), np.negative),
+    "abs": Operation((*_REAL, "int32"), np.abs, _abs, traced=FLOAT),
+    "neg": Operation((*_REAL, *INDEX), np.negative, traced=FLOAT),
     "sign": Operation((*FLOAT, "int32"), np.sign),
-    "square": Operation(FLOAT, np.square),
-    "sqrt": Operation(_REAL, np.sqrt, _sqrt, check=_not_negative),
-    "rsqrt": Operation(_REAL, lambda x: 1 / np.sqrt(x), _rsqrt, check=_not_negative),
-    "exp": Operation(_REAL, np.exp, partial(sampled, precisely(np.exp))),
+    "square": Operation(FLOAT, np.square, traced=FLOAT),
+    "sqrt": Operation(_REAL, np.sqrt, _sqrt, check=_not_negative, traced=FLOAT),
+    "rsqrt": Operation(_REAL, lambda x: 1 / np.sqrt(x), _rsqrt, check=_not_negative, traced=FLOAT),
+    "exp": Operation(_REAL, np.exp, partial(sampled, precisely(np.exp)), traced=FLOAT),
     "log": Operation(_REAL, np.log, _log),
     "sin": Operation(FLOAT, np.sin),
     "cos": Operation(FLOAT, np.cos),

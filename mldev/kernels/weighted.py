@@ -1,53 +1,36 @@
 """The number formats of layers that sum products: float, integer and hybrid.
 
-A layer's geometry sees only `Arithmetic`, so it is written once for all of them. Integers are
-multiplied as floats, on BLAS, in a type in which every partial sum is exact.
+A layer's geometry sees only `Arithmetic`, so it is written once for all of them.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
-from mldev.kernels.epilogue import Epilogue, FloatEpilogue
-from mldev.kernels.fixed_point import activation_range
-from mldev.kernels.hybrid import for_each_row, quantize_dynamically
-from mldev.kernels.requantize import Requantization, Rounding, requantizer
+from mldev.kernels import blocks, fixed_point
+from mldev.kernels.hybrid import quantize_dynamically
+from mldev.kernels.jit import multipliers
+from mldev.kernels.jit.multipliers import Multiplier, Sums
+from mldev.kernels.jit.view import View, apply
+from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
-Layer: TypeAlias = Callable[..., Array]
+Rounding: TypeAlias = Literal["double", "wide", "float"]
+"""TFLite's rules: its int32 rescale, its int64 rescale, and `round(sum * ratio)` in float64."""
 
-HYBRID_MAGNITUDE = 255
-"""No code is further than this from its zero point."""
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Arithmetic:
-    """What a layer computes: `epilogue(sum(input * weights))`, cast to `output_dtype`.
-
-    `weights` have the type to sum in, with the output channels first. `padding` stands for zero.
-    """
-
-    weights: Array
-    input_dtype: np.dtype[Any]
-    output_dtype: np.dtype[Any]
-    epilogue: Epilogue
-    padding: int = 0
-    is_integer: bool = True
-
-
-def exact_float_type(bound: float) -> np.dtype[Any]:
-    """The narrower float type that holds every whole number up to `bound`."""
-    return np.dtype(np.float32 if bound <= 2**24 else np.float64)
+Values: TypeAlias = Any
+"""Weights or a bias: an array if they are known at load, and else a view."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Formats:
     """The tensors around a layer, and its rules for rounding.
 
-    A hybrid layer quantizes each slice of its input across `hybrid_axes` by itself. A layer may
-    have more channels than the weights have scales, and the scales then repeat.
+    A hybrid layer quantizes each slice of its input across the last `hybrid_rank` axes by itself.
+    A layer may have more channels than the weights have scales, and the scales then repeat.
     """
 
     input: TensorInfo
@@ -55,102 +38,191 @@ class Formats:
     output: TensorInfo
     activation: str | None = None
     rounding: Rounding = "double"
-    hybrid_axes: tuple[int, ...] = (-1,)
+    hybrid_rank: int = 1
     hybrid_asymmetric: bool = True
 
-    @property
-    def is_hybrid(self) -> bool:
-        return self.input.dtype.kind == "f" and self.weights.dtype.kind != "f"
-
-    def layer(self, build: Callable[[Arithmetic], Layer], weights: Array, bias: Array) -> Layer:
-        """Give `build` the arithmetic for `weights`, whose first axis is the output channels."""
-        if self.is_hybrid:
-            arithmetic = self._hybrid_arithmetic(weights)
-            return self.hybrid(build(arithmetic), bias)
+    def centred(self, weights: Values) -> Values:
+        """The weights, in their declared layout, as distances from their zero point."""
+        if self.weights.dtype.kind == "f":
+            return weights
         if self.input.dtype.kind == "f":
-            return build(self._float_arithmetic(weights, bias))
-        return build(self._integer_arithmetic(weights, bias))
+            # Early converters stored these signed weights under the type uint8.
+            return weights.view(np.int8)
+        zero_point = np.array(self.weights.zero_point, f"i{2 * weights.dtype.itemsize}")
+        if weights.dtype.kind == "i" and not zero_point.any():
+            return weights
+        return apply(lambda codes: codes - zero_point, weights)
 
-    def requantizer(self, bias: Array, bound: Array) -> Epilogue:
-        low, high = activation_range(self.activation, self.output)
-        ratio = self.input.scale * np.array(self.weights.scales) / self.output.scale
-        return requantizer(
-            Requantization(
-                ratio=np.resize(ratio, len(bias)),
-                bias=bias,
-                bound=bound,
-                rounding=self.rounding,
-                zero_point=self.output.zero_point,
-                low=int(low),
-                high=int(high),
-                dtype=self.output.dtype,
+    def arithmetic(self, layer: "Layer") -> "Arithmetic":
+        if self.input.dtype.kind != "f":
+            return _Integer(self, layer)
+        return (Arithmetic if self.weights.dtype.kind == "f" else _Hybrid)(self, layer)
+
+
+class Layer(NamedTuple):
+    """A layer's operands. After the samples' axis, the centred `weights` have those of `channels`.
+
+    `channels` is the shape of the output channels, with 1 where an axis does not tell them apart.
+    A layer is `dense` if neighbouring channels multiply the same inputs.
+    """
+
+    x: View
+    weights: Values
+    bias: Values | None
+    channels: tuple[int, ...]
+    dense: bool = True
+
+
+class Arithmetic:
+    """What a float layer computes: `outputs(sums of inputs(margins) * weights)`."""
+
+    def __init__(self, formats: Formats, layer: Layer) -> None:
+        self.formats, self.layer = formats, layer
+        self.bounds = fixed_point.activation_range(formats.activation, formats.output)
+
+    def inputs(self, margins: blocks.Margins) -> View:
+        """The data in the multiplier's type, in a frame that adds nothing to a sum."""
+        return blocks.framed(self.layer.x, margins, 0)
+
+    def weights(self) -> Values:
+        """The weights in the multiplier's type."""
+        return self.layer.weights
+
+    def sums(self) -> Sums:
+        return Sums(multipliers.FLOATS, self.bias(np.float32), self.clamp)
+
+    def outputs(self, finished: View) -> View:
+        """The layer's result, from the finished sums in the output's shape."""
+        return finished
+
+    def clamp(self, x: Array) -> Array:
+        return x.clip(*np.array(self.bounds, np.float32))
+
+    def bias(self, dtype: DTypeLike) -> Values:
+        shape, bias = (1, *self.layer.channels), self.layer.bias
+        return np.zeros(shape, dtype) if bias is None else _as_type(bias.reshape(shape), dtype)
+
+    def weight_scales(self, shape: Sequence[int]) -> Array:
+        scales = np.array(self.formats.weights.scales or 1.0)
+        return np.resize(scales, shape) if scales.size > 1 else scales
+
+
+class _Hybrid(Arithmetic):
+    def __init__(self, formats: Formats, layer: Layer) -> None:
+        super().__init__(formats, layer)
+        axes = tuple(range(layer.x.ndim))[-formats.hybrid_rank :]
+        self._data = quantize_dynamically(layer.x, axes, formats.hybrid_asymmetric)
+        self._multiplier = layer.x.program.cpu.short_multiplier
+
+    def inputs(self, margins: blocks.Margins) -> View:
+        x, *others = self._data.operands
+        return blocks.framed(x, margins, 0, self._data.steps, *others)
+
+    def weights(self) -> Values:
+        return _as_type(self.layer.weights, np.int16)
+
+    def sums(self) -> Sums:
+        zeros = np.zeros((1, *self.layer.channels), np.int32)
+        return Sums(self._multiplier, zeros, lambda sums: sums.astype(np.float32))
+
+    def outputs(self, finished: View) -> View:
+        weight_scales = self.weight_scales(finished.shape[-1:]).astype(np.float32)
+        bias = self.bias(np.float32).reshape(1, -1)
+
+        def to_real(sums: Array, scale: Array, bias: Array) -> Array:
+            # LiteRT's two kernels multiply in these orders.
+            if weight_scales.size == 1:
+                return self.clamp(sums * (scale * weight_scales) + bias)
+            return self.clamp(sums * weight_scales * scale + bias)
+
+        result: View = apply(to_real, finished, self._data.scales, bias)
+        return result
+
+
+class _Integer(Arithmetic):
+    """The multiplier takes `code - self._origin`, and `weight + self._excess`."""
+
+    def __init__(self, formats: Formats, layer: Layer) -> None:
+        super().__init__(formats, layer)
+        self._origin, self._excess = formats.input.zero_point, 0
+        # Sums of 8-bit data wrap in int32, as the reference's do.
+        self._is_long = formats.input.dtype == np.int16 and formats.rounding != "double"
+        self._multiplier = self._quickest_multiplier()
+
+    def _quickest_multiplier(self) -> Multiplier:
+        data, weights, cpu = self.formats.input, self.layer.weights, self.layer.x.program.cpu
+        is_known = isinstance(weights, np.ndarray)
+        if data.dtype == np.int16:
+            is_short = weights.itemsize <= 2 and not data.zero_point
+            if is_short and self._is_long:
+                is_short = (
+                    is_known and self._channel_sums(np.abs(_as_type(weights, int))).max() < 2**16
+                )
+            return cpu.short_multiplier if is_short else multipliers.LONGS
+        if not (cpu.byte_multiplier and is_known and self.layer.dense):
+            return cpu.short_multiplier
+        lowest, highest = int(weights.min()), int(weights.max())
+        excess = max(-128 - lowest, 0) + min(127 - highest, 0)
+        if highest - lowest > 255 or not -128 <= excess <= 127:
+            return cpu.short_multiplier
+        self._excess = excess
+        self._origin = np.iinfo(data.dtype).min - np.iinfo(cpu.byte_multiplier.inputs).min
+        return cpu.byte_multiplier
+
+    def _channel_sums(self, weights: Array) -> Array:
+        sums: Array = weights.sum(
+            tuple(range(1 + len(self.layer.channels), weights.ndim)), np.int64
+        )
+        return sums
+
+    def inputs(self, margins: blocks.Margins) -> View:
+        x, dtype = self.layer.x, self._multiplier.inputs
+        zero = self.formats.input.zero_point - self._origin
+        if x.dtype == dtype and not self._origin:
+            return blocks.framed(x, margins, zero)
+        origin = np.array(self._origin).astype(dtype)
+        return blocks.framed(x, margins, zero, lambda codes: codes.astype(dtype) - origin)
+
+    def weights(self) -> Values:
+        weights = self.layer.weights + self._excess if self._excess else self.layer.weights
+        return _as_type(weights, self._multiplier.weights)
+
+    def sums(self) -> Sums:
+        multiplier, bias, rescale = self._multiplier, self.bias(self._multiplier.sums), self._rule()
+        if zero := self.formats.input.zero_point - self._origin:
+            at_zero = (zero * self._channel_sums(self.layer.weights)).astype(np.int32)
+            bias = apply(np.subtract, bias, at_zero)
+        if self._is_long and multiplier.sums == np.int32:
+            return Sums(
+                multiplier,
+                np.zeros(bias.shape, np.int32),
+                lambda sums, bias: rescale(sums + bias),
+                (self.bias(np.int64),),
             )
-        )
+        return Sums(multiplier, bias, rescale, excess=self._excess)
 
-    def hybrid(self, sum_products: Layer, bias: Array) -> Layer:
-        """Wrap a layer that gives the plain sums of integer products."""
-        weight_scales = np.resize(np.array(self.weights.scales, np.float32), len(bias))
-        is_per_tensor, has_bias = len(self.weights.scales) == 1, bias.any()
-        low, high = activation_range(self.activation, self.output)
-
-        def run(x: Array, *others: Array) -> Array:
-            codes, scales = quantize_dynamically(x, self.hybrid_axes, self.hybrid_asymmetric)
-            result = sum_products(codes, *others)
-            scales = for_each_row(scales, result)
-            if is_per_tensor:
-                result *= scales * weight_scales[0]
-            else:
-                result *= weight_scales
-                result *= scales
-            if has_bias:
-                result += bias
-            return result if self.activation is None else result.clip(low, high, result)
-
-        return run
-
-    def _float_arithmetic(self, weights: Array, bias: Array) -> Arithmetic:
-        bounds = activation_range(self.activation, self.output)
-        return Arithmetic(
-            weights=weights.astype(np.float32, copy=False),
-            input_dtype=self.input.dtype,
-            output_dtype=self.output.dtype,
-            epilogue=FloatEpilogue(bias if bias.any() else None, *bounds),
-            is_integer=False,
-        )
-
-    def _hybrid_arithmetic(self, weights: Array) -> Arithmetic:
-        # Early converters stored these signed weights under the type uint8.
-        signed = weights.view(np.int8).astype(np.float32)
-        bound = HYBRID_MAGNITUDE * _per_channel_sum(np.abs(signed)).max()
-        return Arithmetic(
-            weights=signed.astype(exact_float_type(bound), copy=False),
-            input_dtype=self.input.dtype,
-            output_dtype=self.output.dtype,
-            epilogue=FloatEpilogue(),
-            is_integer=False,  # NaN in the input stays NaN.
-        )
-
-    def _integer_arithmetic(self, weights: Array, bias: Array) -> Arithmetic:
-        centred = weights.astype(np.float32)
-        centred -= self.weights.zero_point
-        total, magnitude = _per_channel_sum(centred), _per_channel_sum(np.abs(centred))
-        positive, negative = (magnitude + total) / 2, (magnitude - total) / 2
-        # No sum over any subset of the products, in any order, can pass this.
-        codes = np.iinfo(self.input.dtype)
-        bound = np.maximum(
-            codes.max * positive - codes.min * negative, codes.max * negative - codes.min * positive
-        )
-        # Raw codes are multiplied, so the input's zero point goes into the bias.
-        folded = bias.astype(np.int64) - self.input.zero_point * total.astype(np.int64)
-        return Arithmetic(
-            weights=centred.astype(exact_float_type(bound.max()), copy=False),
-            input_dtype=self.input.dtype,
-            output_dtype=self.output.dtype,
-            epilogue=self.requantizer(folded, bound),
-            padding=self.input.zero_point,
-        )
+    def _rule(self) -> Function:
+        """The function from a channel's total to its output."""
+        formats, output = self.formats, self.formats.output
+        if output.dtype == np.int32:
+            return lambda totals: totals
+        ratio = formats.input.scale * self.weight_scales(self.layer.channels) / output.scale
+        encode = fixed_point.encoder(formats.activation, output)
+        if formats.rounding == "float":
+            return lambda totals: encode(_to_int32(fixed_point.round_away(totals * ratio)))
+        multiplier, exponent = fixed_point.quantize_multiplier(ratio)
+        if formats.rounding == "wide":
+            return lambda totals: encode(
+                _to_int32(fixed_point.rescale_wide(totals, multiplier, exponent))
+            )
+        negatives = self.bounds[0] < output.zero_point
+        rescale = fixed_point.rescaler(multiplier, exponent, negatives)
+        return lambda totals: encode(rescale(totals.astype(np.int32)))
 
 
-def _per_channel_sum(weights: Array) -> Array:
-    sums: Array = weights.sum(tuple(range(1, weights.ndim)), np.float64)
-    return sums
+def _to_int32(steps: Array) -> Array:
+    return steps.clip(-(2**30), 2**30).astype(np.int32)
+
+
+def _as_type(values: Values, dtype: DTypeLike) -> Values:
+    return values if values.dtype == dtype else apply(lambda x: x.astype(dtype), values)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from mldev.kernels.jit.view import Axis, View
+
 Padding: TypeAlias = Literal["same", "valid"] | tuple[int, int]
 """TensorFlow's rule, or the cells added before and after."""
 
@@ -35,11 +37,20 @@ class Slide(NamedTuple):
         return max(self.cells(self.windows), self.before + self.size)
 
     @property
+    def margins(self) -> tuple[int, int]:
+        """The cells of padding before and after the input."""
+        return self.before, self.padded_size - self.before - self.size
+
+    @property
     def inside(self) -> slice:
         """Where the input lies in the padded axis."""
         return slice(self.before, self.before + self.size)
 
-    @property
-    def is_identity(self) -> bool:
-        """Whether window `i` is cell `i` and nothing else."""
-        return self.taps == 1 and self.windows == self.size == self.padded_size
+
+def windows(frame: View, down: Slide, across: Slide) -> View:
+    """The padded images (batch, y, x, c) as (batch, window down, across, tap down, across, c)."""
+    batch, rows, columns, channels = frame.axes
+    pairs = (down, rows.stride), (across, columns.stride)
+    starts = [Axis(slide.windows, slide.stride * step) for slide, step in pairs]
+    taps = [Axis(slide.taps, slide.dilation * step) for slide, step in pairs]
+    return frame.with_axes([batch, *starts, *taps, channels])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from mldev.errors import ErrorCode, OpError
-from mldev.kernels import convolution
 from support import layers, tflite
 from support.layers import FORMATS, check, pick, sizes
 from support.tflite import Op, Tensor, constant
@@ -35,9 +34,7 @@ def test_depthwise_convolution(rng, number_format):
 
 @pytest.mark.parametrize("number_format", ["float32", "int8 per channel", "uint8"])
 @pytest.mark.parametrize("kind", [{}, {"depthwise": True}, {"groups": 2}], ids=str)
-@pytest.mark.parametrize("tile_bytes", [1, 1 << 16, convolution.TILE_BYTES])
-def test_images_of_many_tiles(rng, monkeypatch, number_format, kind, tile_bytes):
-    monkeypatch.setattr(convolution, "TILE_BYTES", tile_bytes)
+def test_large_images(rng, number_format, kind):
     for _ in range(3):
         check(rng, layers.convolution(rng, number_format, most=90, widest=8, **kind), count=5)
 

@@ -1,4 +1,4 @@
-"""The fixed-point primitives against whole-number arithmetic, and the fast routes against them."""
+"""The fixed-point primitives against whole-number arithmetic, and generated code against them."""
 
 import math
 from fractions import Fraction
@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mldev.kernels import fixed_point
-from mldev.kernels.requantize import Requantization, requantizer
+from mldev.kernels.jit.executable import Executable
+from mldev.tensor import TensorInfo
 from support.layers import pick
 
 HALF = Fraction(1, 2)
@@ -38,38 +39,25 @@ def test_round_away(dtype):
     assert fixed_point.round_away(-values).tolist() == [0, -1, -2, -3, -odd]
 
 
-def random_rule(rng, rounding, dtype):
-    limits, channels = np.iinfo(dtype), 3
-    zero_point = 0 if dtype == "int16" else int(rng.integers(limits.min, limits.max))
-    mantissas = pick(rng, 1.0, 1.5, 0.8, 1 - 2.0**-31, rng.uniform(0.5, 1, channels))
-    most = pick(rng, 10, 2**16, 2**24, 2**30)
-    return Requantization(
-        ratio=mantissas * 2.0 ** -rng.integers(-2, pick(rng, 6, 14, 34), channels),
-        bias=rng.integers(-most, most, channels),
-        bound=np.full(channels, pick(rng, 2.0**12, 2.0**20, 2.0**24, 2.0**29)),
-        rounding=rounding,
-        zero_point=zero_point,
-        low=pick(rng, limits.min, zero_point),
-        high=limits.max,
-        dtype=np.dtype(dtype),
-    )
-
-
-@pytest.mark.parametrize(
-    ("rounding", "dtype"),
-    [
-        *((rounding, dtype) for rounding in ("double", "float") for dtype in ("int8", "uint8")),
-        *((rounding, "int16") for rounding in ("double", "float", "wide")),
-    ],
-)
-def test_every_route_is_exact_where_the_output_changes(rng, rounding, dtype):
-    for _ in range(150):
-        rule = random_rule(rng, rounding, dtype)
+@pytest.mark.parametrize("negatives", [True, False])
+def test_generated_rescaling_is_exact_where_the_output_changes(rng, negatives):
+    """Against gemmlowp's two steps, for channels that shift left, not at all and far right."""
+    channels = 19
+    for _ in range(40):
+        mantissas = pick(rng, 1.0, 1.5, 0.8, 1 - 2.0**-31, rng.uniform(0.5, 1, channels))
+        ratios = mantissas * 2.0 ** -rng.integers(pick(rng, -2, 2), pick(rng, 6, 14, 34), channels)
+        multiplier, exponent = fixed_point.quantize_multiplier(ratios)
         levels = np.r_[-260:260, rng.integers(-(2**15), 2**15, 100)][:, None, None] + 0.5
-        sums = np.floor(levels / rule.ratio) - rule.bias + np.arange(-2, 3)[:, None]
-        sums = sums.reshape(-1, 3).clip(-rule.bound, rule.bound)
-        expected, epilogue = rule.exact(sums), requantizer(rule)
-        target = np.empty(sums.shape, epilogue.dtype)
-        for call in epilogue.calls(sums, target, np.asarray):
-            call()
-        np.testing.assert_array_equal(target.astype(dtype), expected, str(rule))
+        sums = np.floor(levels / ratios) + np.arange(-2, 3)[:, None]
+        sums = sums.reshape(-1, channels).clip(-(2**31), 2**31 - 1).astype(np.int32)
+        high = fixed_point.high_multiply(sums << np.int32(exponent.clip(0)), multiplier)
+        expected = fixed_point.rounding_shift(high, (-exponent).clip(0))
+
+        rescale = fixed_point.rescaler(multiplier, exponent, negatives)
+        kernel = Executable(
+            lambda program, views, rescale=rescale: [program.map(rescale, views)],
+            [TensorInfo([channels], "int32")],
+        )
+        lowest = None if negatives else 0
+        for actual in kernel(sums)[0], rescale(sums):
+            np.testing.assert_array_equal(actual.clip(lowest, 2**31), expected.clip(lowest, 2**31))

@@ -14,7 +14,7 @@ from mldev.descriptors.convolution import (
 )
 from mldev.descriptors.matmul import BatchMatMulQueueDescriptor, FullyConnectedQueueDescriptor
 from mldev.descriptors.pooling import Pooling2dQueueDescriptor
-from mldev.kernels.requantize import Rounding
+from mldev.kernels.weighted import Rounding
 from mldev.loaders.tflite.operator import Operator, Translator
 from mldev.tensor import TensorInfo
 

@@ -1,0 +1,55 @@
+"""Turns a Python function that writes code into machine code, once for each process."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from mldev.kernels.jit.cpu import Cpu
+from mldev.kernels.jit.value import write_function
+
+_NB_ARGUMENTS = 3
+
+# An engine owns its machine code, which any program may call, so none is ever dropped.
+_engines: dict[tuple[Callable[..., None], Cpu], tuple[Any, int]] = {}
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of another thread's work.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def compiled(body: Callable[..., None], cpu: Cpu) -> int:
+    """The address of the function of three int64 values that `body` writes.
+
+    Equal bodies share their code. LLVM works without the GIL.
+    """
+    key = body, cpu
+    if (known := _engines.get(key)) is None:
+        with _lock:
+            if (known := _engines.get(key)) is None:
+                engine = _compile(body, cpu)
+                known = _engines[key] = engine, engine.get_function_address("main")
+    return known[1]
+
+
+def _compile(body: Callable[..., None], cpu: Cpu) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # The engine takes the machine over, so each needs its own.
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu.name, ",".join(sorted(cpu.features)), opt=2, jit=True
+    )
+    written = write_function(body, _NB_ARGUMENTS, cpu)
+    written.triple, written.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(written))
+    # Kernels are vectorized and unrolled as they are written, so a few quick passes do.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return llvm.create_mcjit_compiler(module, machine)

@@ -1,0 +1,55 @@
+"""The processor that code is generated for."""
+
+import functools
+import platform
+
+import attrs
+import llvmlite.binding as llvm
+
+from mldev.kernels.jit import multipliers
+from mldev.kernels.jit.multipliers import Multiplier
+
+
+@attrs.frozen
+class Cpu:
+    """`name` and `features` are LLVM's, and a feature starts with "+" or "-"."""
+
+    name: str
+    features: frozenset[str]
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features
+
+    @property
+    def is_x86(self) -> bool:
+        return platform.machine().lower() in ("x86_64", "amd64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def short_multiplier(self) -> Multiplier:
+        """The quickest one for int16 values."""
+        return multipliers.X86_SHORTS if self.is_x86 else multipliers.SHORTS
+
+    @property
+    def byte_multiplier(self) -> Multiplier | None:
+        """One for bytes that never saturates, if there is one."""
+        if self.has("avx512vnni") or self.has("avxvnni"):
+            return multipliers.X86_BYTES
+        return multipliers.ARM_BYTES if self.has("dotprod") else None
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+@functools.cache
+def host() -> Cpu:
+    """The processor that runs this process."""
+    try:
+        features = llvm.get_host_cpu_features().flatten().split(",")
+    except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.
+        features = []
+    return Cpu(llvm.get_host_cpu_name(), frozenset(filter(None, features)))

@@ -1,0 +1,123 @@
+"""Records what an elementwise NumPy function does, so that a kernel can do the same.
+
+The function runs once, on `Term`s. Python's numbers become part of the code. NumPy's scalars and
+arrays become data, so layers that differ only in those share their code.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from mldev.tensor import Array
+
+
+class Step(NamedTuple):
+    """`operation` is a ufunc, or the name of a method of `Term` or of a kind of leaf.
+
+    `arguments` are the positions of earlier steps. `detail` is a literal's value, or else the
+    position of an operand, a number or a table among its kind.
+    """
+
+    operation: np.ufunc | str
+    dtype: np.dtype[Any]
+    arguments: tuple[int, ...] = ()
+    detail: float = 0
+
+
+Formula = tuple[Step, ...]
+"""Its last step is its result."""
+
+
+class Trace:
+    """A function's formula, the `dtype` of its result, and the data that it met.
+
+    `arrays` are further operands, which follow the function's own.
+    """
+
+    def __init__(self, function: Callable[..., Any], dtypes: Sequence[np.dtype[Any]]) -> None:
+        self.arrays: list[Array] = []
+        self.numbers: list[Array] = []
+        self.tables: list[Array] = []
+        self._steps: list[Step] = []
+        self._nb_inputs = len(dtypes)
+        inputs = [self.add("operand", dtype, detail=index) for index, dtype in enumerate(dtypes)]
+        result = function(*inputs)
+        self.dtype = self.add("astype", result.dtype, result).dtype
+        self.formula: Formula = tuple(self._steps)
+
+    def add(
+        self, operation: np.ufunc | str, dtype: DTypeLike, *arguments: "Term", detail: float = 0
+    ) -> "Term":
+        positions = tuple(argument.position for argument in arguments)
+        self._steps.append(Step(operation, np.dtype(dtype), positions, detail))
+        return Term(self, len(self._steps) - 1, np.dtype(dtype))
+
+    def term(self, value: Any, dtype: np.dtype[Any]) -> "Term":
+        """Any operand, as a term of that type."""
+        if isinstance(value, Term):
+            return value.astype(dtype)
+        if not isinstance(value, np.ndarray | np.generic):
+            return self.add("literal", dtype, detail=value)
+        if value.size == 1:
+            self.numbers.append(np.asarray(value))
+            return self.add("number", value.dtype, detail=len(self.numbers) - 1).astype(dtype)
+        self.arrays.append(np.asarray(value))
+        position = self._nb_inputs + len(self.arrays) - 1
+        return self.add("operand", value.dtype, detail=position).astype(dtype)
+
+
+def _kind(value: Any) -> Any:
+    """What NumPy's rules of promotion know a value by."""
+    return value.dtype if isinstance(value, Term) else value
+
+
+class Term(NDArrayOperatorsMixin):
+    """Stands for an array in ufuncs, `np.where` and the methods below, with NumPy's types."""
+
+    def __init__(self, trace: Trace, position: int, dtype: np.dtype[Any]) -> None:
+        self._trace, self.position, self.dtype = trace, position, dtype
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *operands: Any, out: "tuple[Term] | None" = None
+    ) -> "Term":
+        kinds = tuple(getattr(one, "dtype", type(one)) for one in operands)
+        *dtypes, result = ufunc.resolve_dtypes((*kinds, None))
+        term = self._trace.add(ufunc, result, *map(self._trace.term, operands, dtypes))
+        return term if out is None else out[0]._become(term)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is not np.where:
+            return NotImplemented
+        condition, *choices = arguments
+        dtype = np.result_type(*map(_kind, choices))
+        terms = map(self._trace.term, [condition, *choices], [np.dtype(bool), dtype, dtype])
+        return self._trace.add("where", dtype, *terms)
+
+    def _become(self, result: "Term") -> Self:
+        self.position = result.astype(self.dtype).position
+        return self
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> "Term":
+        if self.dtype == dtype:
+            return Term(self._trace, self.position, self.dtype)
+        return self._trace.add("astype", dtype, self)
+
+    def view(self, dtype: DTypeLike) -> "Term":
+        """The same bits as another type of the same size."""
+        return self._trace.add("view", dtype, self)
+
+    def clip(self, low: Any, high: Any, out: "Term | None" = None) -> "Term":
+        dtype = np.result_type(self.dtype, _kind(low), _kind(high))
+        terms = [self._trace.term(one, dtype) for one in (self, low, high)]
+        term = self._trace.add("clip", dtype, *terms)
+        return term if out is None else out._become(term)
+
+    def look_up(self, table: Array) -> "Term":
+        """`table[self]`, where the table has an entry for every value of this unsigned type."""
+        if self.dtype.kind != "u" or table.shape != (256**self.dtype.itemsize,):
+            raise ValueError(f"a table of shape {table.shape} does not cover type {self.dtype}")
+        self._trace.tables.append(table)
+        return self._trace.add("look_up", table.dtype, self, detail=len(self._trace.tables) - 1)
