@@ -9,6 +9,9 @@ import numpy as np
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
 from mldev.kernels.jit.value import Value, Variable, either, loop, where
 
+# A long sum of floats loses fewer digits if it is added up in parts.
+_TERMS_IN_A_PART = 64
+
 
 @attrs.frozen
 class _VectorKernel(Kernel):
@@ -91,14 +94,15 @@ class Fold(_VectorKernel):
     def _reduce(self, arguments: Arguments, sources: Sequence[Cursor]) -> Value:
         lines, cells = arguments.lengths["line"], arguments.lengths["cell"]
         initial = Value.of(self.initial, self.formula[-1].dtype, self.lanes)
-        total = Variable(initial)
-        with loop(lines) as line:
-            in_line = [source.at(line=line) for source in sources]
-            with loop(cells, self.lanes if self.along else 1) as cell:
+        step, total = self.lanes if self.along else 1, Variable(initial)
+        with loop(lines) as line, loop(cells, step * _TERMS_IN_A_PART) as first:
+            in_line, part = [source.at(line=line) for source in sources], Variable(initial)
+            with loop(cells.at_most(first + step * _TERMS_IN_A_PART), step, first) as cell:
                 terms = self.evaluate(arguments, [source.at(cell=cell) for source in in_line])
-                if self.along and self.lanes > 1:
-                    count = (cells - cell).at_most(self.lanes).astype(np.int8)
-                    terms = where(Value.lane_numbers(self.lanes) < count, terms, initial)
-                total.value = self.ufunc(terms, total.value)
+                if step > 1:
+                    count = (cells - cell).at_most(step).astype(np.int8)
+                    terms = where(Value.lane_numbers(step) < count, terms, initial)
+                part.value = self.ufunc(terms, part.value)
+            total.value = self.ufunc(part.value, total.value)
         result: Value = total.value
         return result

@@ -129,7 +129,7 @@ class Program:
     def _vectors(
         self, trace: Trace, views: Sequence[View], axes: _Columns
     ) -> tuple[int, tuple[bool, ...]]:
-        """The lanes of a vector that runs along `axes`, and which views repeat one element in it."""
+        """The lanes of a vector along `axes`, and which views repeat one element in it."""
         pairs = zip(views, axes, strict=True)
         if trace.tables or any(axis.stride not in (0, view.itemsize) for view, axis in pairs):
             return 1, (True,) * len(views)
