@@ -82,9 +82,9 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
-def format_rate(rate: float) -> str:
+def format_rate(number: float) -> str:
     """Three digits at the least, such as "0.237" or "12,345"."""
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 @contextlib.contextmanager

@@ -106,7 +106,7 @@ def test_names_stay_text_everywhere(tmp_path):
     page = Page(tmp_path / "r.html")
     assert shown in page.text
     assert page.tags.isdisjoint({"script", "link"})
-    assert len(page.images) == 4
+    assert len(page.images) == 5
     (row,) = csv.DictReader((tmp_path / "r.csv").read_text("utf-8").splitlines())
     assert (row["stream"], row["model"], row["slo_met"]) == (f"'{shown}", f"'{shown}", "True")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
@@ -122,7 +122,40 @@ def test_plan_says_when_nothing_qualifies(tmp_path):
     outcome = mldev("plan s.toml --duration 0.1 --set slo.p99=1e-5 --workers 1 --report p.html")
     assert outcome.status == 1
     assert "Nothing qualifies" in outcome.out
-    assert len(Page(tmp_path / "p.html").images) == 2
+    assert len(Page(tmp_path / "p.html").images) == 1
+
+
+def test_the_terminal_and_the_page_say_what_ran_and_why_it_missed(tmp_path):
+    stamps = [*range(0, 100_000, 500), *range(40_001, 41_000, 10)]
+    write(tmp_path, "time_ms\n" + "\n".join(map(str, stamps)), "log.csv")
+    text = re.sub(r"arrivals.*", 'arrivals = { kind = "replay", path = "log.csv" }', TOML)
+    write(tmp_path, text.replace("duration = 0.5", "duration = 100"), "s.toml")
+    settings = "--set timing.fixed=0.05 --set max_batches=1 --set slo.p99=0.5"
+    outcome = mldev(f"load s.toml {settings} --report r.html")
+    for shown in outcome.out, Page(tmp_path / "r.html").text:
+        assert "2 engines, 2 queue pairs of 256 ops" in shown
+        assert "linear (fixed 50.00 ms, per_batch 50.0 us), max_batches 1" in shown
+        assert "log.csv; 300 rows over 99.50 s; time_ms read as milliseconds" in shown
+        assert "mean 3.02/s, peak 102/s" in shown
+        assert re.search(r"on average: 9\d% in the queue, \d% running", shown)
+        assert "came from 40 to 41 s. The load was then 102 ops/s, against a mean of 3." in shown
+
+
+def test_a_plans_rows_name_the_stream_and_the_term(tmp_path):
+    line = f"plan {SCENARIOS / 'overload.toml'} --duration 2 --workers 1 --report p.html"
+    outcome = mldev(f"{line} --vary engines=1,2 --vary queue_size=32,8192")
+    assert re.search(r"1 +32 +MISSED 2 terms +bursts +loss +0.1% +4\d", outcome.out)
+    assert re.search(r"1 +8192 +MISSED 2 terms +\w+ +p99 +10.00 ms", outcome.out)
+    assert "Latency against engines" in Page(tmp_path / "p.html").text
+
+
+@pytest.mark.parametrize(("engines", "status"), [("1,2", 1), ("1..3", 0)])
+def test_a_configuration_that_lacks_a_pinned_engine_does_not_qualify(engines, status):
+    line = f"plan s.toml --duration 0.1 --set pin=[2] --vary engines={engines} --workers 1"
+    outcome = mldev(f"{line} --report p.html --csv p.csv")
+    assert outcome.status == status
+    assert len(re.findall(r"^ +[12] +cannot run", outcome.out, re.M)) == 2
+    assert "kws is pinned to engine 2, which the device lacks" in outcome.out
 
 
 def test_weights_tame_the_noisy_neighbour():

@@ -12,7 +12,8 @@ import typer
 
 from mldev.cli.destinations import check_writable, claim
 from mldev.cli.output import print_json, printable
-from mldev.cli.reports.text import describe_plan, describe_report
+from mldev.cli.reports.load_text import describe_report
+from mldev.cli.reports.plan_text import describe_plan
 from mldev.errors import MLDevError, ValidationError
 from mldev.files.outputs import atomic_write
 from mldev.harness import Plan, Report
@@ -84,12 +85,15 @@ def _rows(result: Report | Plan) -> Iterator[dict[str, Any]]:
     if isinstance(result, Plan):
         for point in result.configurations or result.curve:
             for row in _rows(point.report):
-                yield point.settings | {"pick": point is result.pick} | row
+                yield point.settings | {"pick": point == result.pick} | row
         return
     for stream in result.streams:
         figures = {name: getattr(stream, name) for name in _FIGURES}
         latency = {f"latency_{name}": t for name, t in attrs.asdict(stream.latency).items()}
-        yield {"stream": stream.name, "model": stream.model} | figures | latency
+        missed = " ".join(check.metric for check in stream.slo if not check.met)
+        yield (
+            {"stream": stream.name, "model": stream.model} | figures | latency | {"missed": missed}
+        )
 
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:

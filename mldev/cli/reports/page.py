@@ -21,7 +21,10 @@ h1 { margin: 0 }
 h2 { font-size: 1.05rem; margin: 0 0 .4rem }
 p { margin: .25rem 0 }
 .quiet { color: #555 }
-.note { border-left: 4px solid; padding: .5rem .9rem; margin: .9rem 0 }
+dl { display: grid; grid-template-columns: fit-content(30%) minmax(0, 1fr); gap: .2rem 1rem }
+dl, dd { margin: 0 }
+dt { color: #555 }
+.note { border-left: 4px solid #999; background: #f5f5f5; padding: .5rem .9rem; margin: .9rem 0 }
 .passed { border-color: #18794e; background: #e9f6ee }
 .missed { border-color: #c62a2f; background: #fdeeee }
 .warning { border-color: #ad5700; background: #fff5e0 }
@@ -34,7 +37,15 @@ img { width: 100% }
 .key::before { content: "\\25A0  "; color: var(--colour) }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: left; border-bottom: 1px solid #e4e4e4 }
-.right { text-align: right; white-space: nowrap }
+th, td { white-space: nowrap }
+.right { text-align: right }
+@media (max-width: 36rem) {
+  body { padding: .75rem }
+  dl { display: block }
+  dd { margin-bottom: .4rem }
+  table { font-size: .85rem }
+  th, td { padding: .2rem .35rem }
+}
 </style>
 """
 
@@ -47,8 +58,12 @@ def render_page(text: Text, plots: Iterable[Plot]) -> str:
             _element("h1", text.title),
             _element("p", text.subtitle, 'class="quiet"'),
             f'<div class="note {"passed" if text.passed else "missed"}">{"".join(verdict)}</div>',
+            *(_element("p", reason, 'class="note"') for reason in text.reasons),
             *(_element("p", warning, 'class="note warning"') for warning in text.warnings),
-            '<div class="plots">',
+            _element("h2", "What ran"),
+            "<dl>",
+            *(_element("dt", part) + _element("dd", details) for part, details in text.setup),
+            '</dl><div class="plots">',
             *map(_plot, plots),
             '</div><div class="tables">',
             *map(_table, text.tables),

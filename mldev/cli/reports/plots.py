@@ -4,18 +4,21 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
+import attrs
 import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mldev.cli.reports.text import curve_title
+from mldev.cli.output import format_seconds
+from mldev.cli.reports.plan_text import curve_title, deciding_term, share_of_limit
 from mldev.harness import Plan, Report
-from mldev.harness.report.figures import StreamFigures
+from mldev.harness.report.figures import StreamFigures, Summary
 
 # Okabe and Ito's palette, which stays distinct with colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _MARK = "#555555"
+_LATENCIES = attrs.fields_dict(Summary)
 
 
 class Plot(NamedTuple):
@@ -26,13 +29,52 @@ class Plot(NamedTuple):
 
 
 def plot_report(report: Report) -> Iterator[Plot]:
-    yield _distribution(report)
     yield _latency_over_time(report)
+    yield _arrivals_over_time(report)
     yield _depth_over_time(report)
-    yield _batch_sizes(report)
+    yield _distribution(report)
+    if any(len(model.batch_sizes) > 1 for model in report.models):
+        yield _batch_sizes(report)
 
 
 def plot_plan(plan: Plan) -> Iterator[Plot]:
+    yield from _configurations(plan)
+    if plan.curve:
+        yield _latency_against_load(plan)
+    if plan.pick:
+        for plot in plot_report(plan.pick.report):
+            yield plot._replace(title=f"{plot.title}, at the pick")
+
+
+def _configurations(plan: Plan) -> Iterator[Plot]:
+    """How near each configuration comes to its SLOs, by the first field that has several values."""
+    points = [point for point in plan.configurations if not point.problem]
+    columns = (
+        {name: [p.settings[name] for p in points] for name in points[0].settings} if points else {}
+    )
+    for name, values in columns.items():
+        if all(type(value) in (int, float) for value in values) and len(set(values)) > 1:
+            axes = _axes("", "measured / limit")
+            shares = [
+                share_of_limit(deciding_term(point.report, _LATENCIES)[1]) for point in points
+            ]
+            if not any(0 < share < np.inf for share in shares):
+                return
+            for point, value, share in zip(points, values, shares, strict=True):
+                marker, colour = ("o", _COLOURS[0]) if point.report.passed else ("x", _COLOURS[1])
+                axes.plot(
+                    value, share, marker, color=colour, markersize=9 if point == plan.pick else 4
+                )
+            axes.axhline(1, color=_MARK, linestyle="--", linewidth=1)
+            _fit_scale(axes, ticker.StrMethodFormatter("{x:g}"))
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=type(values[0]) is int))
+            caption = "A mark is a configuration's worst latency term."
+            caption += " The large one is the pick." if plan.pick else ""
+            yield _plot(axes, f"Latency against {name}", caption, ["SLOs met", "missed"])
+            return
+
+
+def _latency_against_load(plan: Plan) -> Plot:
     rates = [point.rate for point in plan.curve]
     streams = plan.curve[0].report.streams
     # Streams with an SLO come first, in case there are too many to draw.
@@ -45,26 +87,15 @@ def plot_plan(plan: Plan) -> Iterator[Plot]:
             latency.plot(rates, _floats(values), "o-", color=colour, markersize=3)
         for limit in limits.values():
             latency.axhline(limit, color=colour, linestyle="--", linewidth=1)
-    _log_seconds(latency)
-    throughput = _axes("offered ops/s", "completed ops/s")
-    throughput.plot(rates, rates, ":", color=_MARK)
-    completed = [point.report.total.throughput for point in plan.curve]
-    throughput.plot(rates, completed, "o-", color=_COLOURS[0], markersize=3)
-    throughput.set_ylim(bottom=0)
+    _fit_scale(latency)
     if plan.pick:
         latency.axvline(plan.pick.rate, color=_MARK, linewidth=1)
     names = [f"{streams[i].name} ({', '.join(_limits(streams[i])) or 'p99'})" for i in order]
     caption = "Dashes are SLOs." + (" The upright line is the pick's load." if plan.pick else "")
-    yield _plot(latency, curve_title(plan), caption, names)
-    yield _plot(
-        throughput, "Throughput against load", "On the dotted line, every op completes.", []
-    )
-    if plan.pick:
-        yield _distribution(plan.pick.report, "Latency distribution at the pick")
-        yield _batch_sizes(plan.pick.report, "Batch sizes at the pick")
+    return _plot(latency, curve_title(plan), caption, names)
 
 
-def _distribution(report: Report, title: str = "Latency distribution") -> Plot:
+def _distribution(report: Report) -> Plot:
     axes = _axes("percentile", "latency")
     for stream, colour in zip(report.streams, _COLOURS, strict=False):
         fractions, latencies = np.reshape(stream.distribution, (-1, 2)).T
@@ -74,9 +105,9 @@ def _distribution(report: Report, title: str = "Latency distribution") -> Plot:
     labels = {0: "0", np.log10(2): "50", 1: "90", 2: "99", 3: "99.9", 4: "99.99", 5: "99.999"}
     axes.xaxis.set_major_locator(ticker.FixedLocator(list(labels)))
     axes.xaxis.set_major_formatter(ticker.FixedFormatter(list(labels.values())))
-    _log_seconds(axes)
+    _fit_scale(axes)
     caption = "Successful ops, from scheduled arrival to dequeue. Dashes are SLOs."
-    return _plot(axes, title, caption, [stream.name for stream in report.streams])
+    return _plot(axes, "Latency distribution", caption, [stream.name for stream in report.streams])
 
 
 def _latency_over_time(report: Report) -> Plot:
@@ -85,21 +116,36 @@ def _latency_over_time(report: Report) -> Plot:
         means, peaks = _floats(stream.mean_latency_series), _floats(stream.max_latency_series)
         axes.plot(times, means, ".-", color=colour, markersize=3)
         axes.fill_between(times, means, peaks, color=colour, alpha=0.15, linewidth=0)
-    _log_seconds(axes)
+        for limit in _limits(stream).values():
+            axes.axhline(limit, color=colour, linestyle="--", linewidth=1)
+    _fit_scale(axes)
     caption = "By time of arrival. The line is the mean, and the shade reaches the maximum."
+    caption += " Dashes are SLOs." if report.slo_met is not None else ""
     return _plot(axes, "Latency over time", caption, [stream.name for stream in report.streams])
+
+
+def _arrivals_over_time(report: Report) -> Plot:
+    axes, times = _time_axes(report, "ops offered a second")
+    for stream, colour in zip(report.streams, _COLOURS, strict=False):
+        axes.plot(times, stream.arrival_rate_series, color=colour)
+    axes.set_ylim(bottom=0)
+    caption = f"The mean in each window of {format_seconds(report.window)}."
+    return _plot(axes, "Arrival rate over time", caption, [s.name for s in report.streams])
 
 
 def _depth_over_time(report: Report) -> Plot:
     axes, times = _time_axes(report, "ops in flight")
     for queue, colour in zip(report.queue_pairs, _COLOURS, strict=False):
         axes.plot(times, queue.depth_series, color=colour)
+        peaks = queue.max_depth_series
+        axes.fill_between(times, queue.depth_series, peaks, color=colour, alpha=0.15, linewidth=0)
     axes.set_ylim(bottom=0)
     names = [f"queue pair {index}" for index in range(len(report.queue_pairs))]
-    return _plot(axes, "Queue depth over time", "The mean in each window.", names)
+    caption = "The line is the mean, and the shade reaches the highest."
+    return _plot(axes, "Queue depth over time", caption, names)
 
 
-def _batch_sizes(report: Report, title: str = "Batch sizes") -> Plot:
+def _batch_sizes(report: Report) -> Plot:
     axes = _axes("batches in a run", "share of the model's runs")
     models = report.models[: len(_COLOURS)]
     width = 0.8 / len(models)
@@ -110,11 +156,11 @@ def _batch_sizes(report: Report, title: str = "Batch sizes") -> Plot:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     caption = "Waiting ops of one model merge into a run."
-    return _plot(axes, title, caption, [model.name for model in report.models])
+    return _plot(axes, "Batch sizes", caption, [model.name for model in report.models])
 
 
 def _limits(stream: StreamFigures) -> dict[str, float]:
-    return {check.metric: check.limit for check in stream.slo if check.metric != "loss"}
+    return {check.metric: check.limit for check in stream.slo if check.metric in _LATENCIES}
 
 
 def _floats(values: Sequence[float | None]) -> list[float]:
@@ -137,8 +183,8 @@ def _time_axes(report: Report, y_label: str) -> tuple[Axes, list[float]]:
     return axes, [(index + 0.5) * report.window for index in windows]
 
 
-def _log_seconds(axes: Axes) -> None:
-    """Use a log scale where the values span enough to need one."""
+def _fit_scale(axes: Axes, labels: ticker.Formatter | None = None) -> None:
+    """Use a log scale where the values span enough to need one. They are seconds by default."""
     low, high = axes.dataLim.intervaly
     if 0 < low < high / 20:
         axes.set_yscale("log")
@@ -147,7 +193,7 @@ def _log_seconds(axes: Axes) -> None:
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     else:
         axes.set_ylim(0, 1.1 * high if high > 0 else 1)
-    axes.yaxis.set_major_formatter(ticker.EngFormatter("s"))
+    axes.yaxis.set_major_formatter(labels or ticker.EngFormatter("s"))
 
 
 def _plot(axes: Axes, title: str, caption: str, names: Sequence[str]) -> Plot:

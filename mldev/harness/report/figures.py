@@ -1,16 +1,17 @@
-"""What a load test found. Times are seconds, and the JSON report has these same fields."""
+"""What a load test found. Times are seconds, and the JSON report has these same fields.
 
-import json
-import os
-from typing import Any
+A field with a default may be missing from a stored report.
+"""
 
 import attrs
 
-from mldev.files.outputs import atomic_write
-
-VERSION = 1
+from mldev.harness.report.setup import DeviceSetup, LogFigures, Settings
+from mldev.harness.report.stored import VERSION, Stored
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
+
+PARTS = ("link", "queue", "run", "order", "host")
+"""Where an op's latency goes. "order" is the wait for an earlier op of its queue pair."""
 
 OVERLOAD = "overload"
 """The device cannot go on carrying the load. The value is the share of ops left unserved."""
@@ -34,6 +35,8 @@ class Summary:
 class Figures:
     """The ops that arrived after the warm-up: `offered = completed + rejected + failed`.
 
+    `dropped` counts the failed ops that an engine passed over because they would have been late.
+    `link` is the time that ops spent on the links or waiting for them, if their model has any.
     `confidence` has half of each figure's 95% interval, given two or more replications.
     """
 
@@ -48,6 +51,23 @@ class Figures:
     queue_wait: Summary
     service: Summary
     confidence: dict[str, float]
+    dropped: int = 0
+    link: Summary = Summary()
+
+
+@attrs.frozen(kw_only=True)
+class Offenders:
+    """The ops behind a missed term: those that were slower than its limit, or were lost.
+
+    `share` of them arrived in `spells`, each a start and an end, while the device was offered
+    `rate` ops a second. `time_spent` has the slow ops' mean seconds in each of `PARTS`.
+    """
+
+    ops: int
+    share: float
+    spells: list[tuple[float, float]]
+    rate: float
+    time_spent: dict[str, float]
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +81,7 @@ class Check:
     limit: float
     value: float | None
     met: bool
+    offenders: Offenders | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +96,11 @@ class StreamFigures(Figures):
     distribution: list[tuple[float, float]] = attrs.field(repr=False)
     mean_latency_series: list[float | None] = attrs.field(repr=False)
     max_latency_series: list[float | None] = attrs.field(repr=False)
+    arrival_rate_series: list[float] = attrs.field(factory=list, repr=False)
+    priority: int = 0
+    settings: Settings = attrs.Factory(dict)
+    arrivals: Settings = attrs.Factory(dict)
+    log: LogFigures | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -85,6 +111,10 @@ class ModelFigures:
     runs: int
     mean_batches: float | None
     batch_sizes: dict[int, int]
+    settings: Settings = attrs.Factory(dict)
+    timing: Settings | None = None
+    transfer_in: Settings | None = None
+    transfer_out: Settings | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -106,6 +136,7 @@ class QueueFigures:
     max_depth: int
     depth_series: list[float] = attrs.field(repr=False)
     growing: bool
+    max_depth_series: list[int] = attrs.field(factory=list, repr=False)
     left_over: int = 0
     drain: float = 0.0
 
@@ -127,8 +158,11 @@ class OutputFigures:
 
 
 @attrs.frozen(kw_only=True)
-class Report:
-    """The result of a scenario, with its replications pooled. `slo_met` is None with no SLO."""
+class Report(Stored):
+    """The result of a scenario, with its replications pooled. `slo_met` is None with no SLO.
+
+    `links` has the share of the time that each link in use was busy, under "in" and "out".
+    """
 
     version: int = VERSION
     name: str
@@ -148,6 +182,8 @@ class Report:
     generator: GeneratorFigures | None
     outputs: OutputFigures | None
     warnings: list[str]
+    device: DeviceSetup | None = None
+    links: dict[str, float] = attrs.Factory(dict)
 
     @property
     def passed(self) -> bool:
@@ -158,15 +194,3 @@ class Report:
     def offered_rate(self) -> float:
         """Ops a second."""
         return self.total.offered / ((self.duration - self.warmup) * self.replications)
-
-    def to_dict(self) -> dict[str, Any]:
-        return attrs.asdict(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as JSON."""
-        save_json(self.to_dict(), path)
-
-
-def save_json(document: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    with atomic_write(path) as stream:
-        stream.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")

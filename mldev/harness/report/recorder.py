@@ -6,6 +6,7 @@ from typing import Self
 import attrs
 import numpy as np
 
+from mldev.harness.report.figures import PARTS
 from mldev.harness.report.histogram import Histogram
 from mldev.harness.scenario.fields import to_ns
 from mldev.harness.scenario.specs import Scenario
@@ -19,31 +20,63 @@ def _series() -> Array:
 
 
 @attrs.define(eq=False)
+class Slow:
+    """The measured ops that were slower than a limit: when they came, and their time by `PARTS`."""
+
+    window_counts: Array = attrs.Factory(_series)
+    part_sums: Array = attrs.Factory(lambda: np.zeros(len(PARTS)))
+
+
+@attrs.define(eq=False)
 class Tally:
-    """One stream's figures. `delivered` counts the successes dequeued in the measured time."""
+    """One stream's figures. `delivered` counts the successes dequeued in the measured time.
+
+    An op belongs to the window in which it arrived. `slow` is keyed by the SLO's limits.
+    """
 
     offered: int = 0
     rejected: int = 0
     delivered: int = 0
+    dropped: int = 0
     errors: Counter[str] = attrs.Factory(Counter)
     latency: Histogram = attrs.Factory(Histogram)
     queue_wait: Histogram = attrs.Factory(Histogram)
     service: Histogram = attrs.Factory(Histogram)
+    link: Histogram = attrs.Factory(Histogram)
     window_counts: Array = attrs.Factory(_series)
     window_sums: Array = attrs.Factory(_series)
     window_peaks: Array = attrs.Factory(_series)
+    # Lists, since losses come one at a time.
+    window_losses: list[int] = attrs.Factory(lambda: [0] * WINDOWS)
+    window_warmup_losses: list[int] = attrs.Factory(lambda: [0] * WINDOWS)
+    slow: defaultdict[float, Slow] = attrs.Factory(lambda: defaultdict(Slow))
+
+    @property
+    def window_arrivals(self) -> Array:
+        return self.window_counts + np.add(self.window_losses, self.window_warmup_losses)
 
     def merge(self, other: Self) -> None:
         self.offered += other.offered
         self.rejected += other.rejected
         self.delivered += other.delivered
+        self.dropped += other.dropped
         self.errors.update(other.errors)
         self.latency.merge(other.latency)
         self.queue_wait.merge(other.queue_wait)
         self.service.merge(other.service)
+        self.link.merge(other.link)
         self.window_counts += other.window_counts
         self.window_sums += other.window_sums
         self.window_peaks = np.maximum(self.window_peaks, other.window_peaks)
+        self.window_losses = _added(self.window_losses, other.window_losses)
+        self.window_warmup_losses = _added(self.window_warmup_losses, other.window_warmup_losses)
+        for limit, slow in other.slow.items():
+            self.slow[limit].window_counts += slow.window_counts
+            self.slow[limit].part_sums += slow.part_sums
+
+
+def _added(ours: list[int], theirs: list[int]) -> list[int]:
+    return [mine + other for mine, other in zip(ours, theirs, strict=True)]
 
 
 @attrs.define(eq=False)
@@ -55,7 +88,13 @@ class Depth:
     left_over: int = 0
     last_left: int = 0
     window_areas: Array = attrs.Factory(_series)
+    _peaks_on_entry: Array = attrs.Factory(_series)
+    _at_window_starts: Array = attrs.Factory(_series)
     _still_in_flight: Array = attrs.Factory(lambda: np.zeros(0, np.int64))
+
+    @property
+    def window_peaks(self) -> Array:
+        return np.maximum(self._peaks_on_entry, self._at_window_starts)
 
     def add(self, enqueued: Array, dequeued: Array, warmup: int, edges: Array) -> None:
         """Take the next ops to leave. A queue pair keeps order, so both arrays are sorted."""
@@ -70,6 +109,11 @@ class Depth:
         entered = np.arange(self._still_in_flight.size, leaving.size) + 1
         depths = np.maximum(entered - leaving.searchsorted(enqueued, "right"), 1)
         self.peak = int(depths.max(initial=self.peak, where=dequeued >= warmup))
+        np.maximum.at(self._peaks_on_entry, _windows(enqueued, edges), depths.astype(np.float64))
+        starts = edges[:-1]
+        self._at_window_starts += enqueued.searchsorted(starts) - dequeued.searchsorted(
+            starts, "right"
+        )
         self._still_in_flight = leaving[leaving.searchsorted(enqueued[-1], "right") :]
 
     def merge(self, other: Self) -> None:
@@ -78,6 +122,12 @@ class Depth:
         self.left_over += other.left_over
         self.last_left = max(self.last_left, other.last_left)
         self.window_areas += other.window_areas
+        self._peaks_on_entry = np.maximum(self._peaks_on_entry, other.window_peaks)
+
+
+def _windows(times: Array, edges: Array) -> Array:
+    """The window of each time. One after the end counts as in the last."""
+    return edges[1:-1].searchsorted(times, "right")
 
 
 def _time_since(events: Array, edges: Array) -> Array:
@@ -95,11 +145,17 @@ class Recorder:
         self.warmup, self.end = to_ns(scenario.warmup), to_ns(scenario.end)
         self.edges = np.array([self.end * k // WINDOWS for k in range(WINDOWS + 1)])
         self.streams = [Tally() for _ in scenario.streams]
+        self._limits = [
+            set(s.slo.latency_limits.values() if s.slo else ()) for s in scenario.streams
+        ]
+        linked = {m.name for m in scenario.models if m.transfer_in or m.transfer_out}
+        self._has_links = [stream.model in linked for stream in scenario.streams]
         self.depths = [Depth() for _ in range(scenario.device.queue_pairs)]
         self.batch_sizes: dict[str, dict[int, int]] = {
             m.name: defaultdict(int) for m in scenario.models
         }
         self.busy = [0] * scenario.device.engines
+        self.link_busy = {"in": 0, "out": 0}
         self.lag = Histogram()
         self.checked = 0
         self.wrong = 0
@@ -107,26 +163,63 @@ class Recorder:
         self.hung: set[int] = set()  # Engines.
 
     def add_successes(
-        self, stream: int, scheduled: Array, started: Array, completed: Array, dequeued: Array
+        self,
+        stream: int,
+        scheduled: Array,
+        started: Array,
+        completed: Array,
+        dequeued: Array,
+        *,
+        inbound: Array | int = 0,
+        outbound: Array | int = 0,
+        host: Array | int = 0,
     ) -> None:
-        tally, latency = self.streams[stream], dequeued - scheduled
+        """Take ops by their times, and by how long they spent on or waiting for each link.
+
+        An op has `completed` once it has crossed the second link. `host` is added to its latency.
+        """
+        tally, latency = self.streams[stream], dequeued - scheduled + host
         tally.delivered += int(np.count_nonzero((dequeued >= self.warmup) & (dequeued <= self.end)))
         measured = scheduled >= self.warmup
+        link, queue, run, *_ = parts = np.broadcast_arrays(
+            inbound + outbound,
+            started - scheduled - inbound,
+            completed - started - outbound,
+            dequeued - completed,
+            host,
+        )
         tally.latency.add(latency[measured])
-        tally.queue_wait.add((started - scheduled)[measured])
-        tally.service.add((completed - started)[measured])
-        windows = self.edges.searchsorted(scheduled, "right") - 1
+        tally.queue_wait.add(queue[measured])
+        tally.service.add(run[measured])
+        if self._has_links[stream]:
+            tally.link.add(link[measured])
+        windows = _windows(scheduled, self.edges)
         tally.window_counts += np.bincount(windows, minlength=WINDOWS)
         tally.window_sums += np.bincount(windows, latency, WINDOWS)
         np.maximum.at(tally.window_peaks, windows, latency.astype(np.float64))
+        for limit in self._limits[stream]:
+            if (slow := np.flatnonzero(measured & (latency > to_ns(limit)))).size:
+                tally.slow[limit].window_counts += np.bincount(windows[slow], minlength=WINDOWS)
+                tally.slow[limit].part_sums += [part[slow].sum(dtype=np.float64) for part in parts]
 
-    def add_failure(self, stream: int, scheduled: int, cause: str, count: int = 1) -> None:
-        if scheduled >= self.warmup:
+    def add_failure(
+        self, stream: int, scheduled: int, cause: str, count: int = 1, dropped: bool = False
+    ) -> None:
+        """`dropped` says that an engine passed the ops over, as they would have been late."""
+        if self._add_loss(stream, scheduled, count):
             self.streams[stream].errors[cause] += count
+            self.streams[stream].dropped += count * dropped
 
     def add_rejection(self, stream: int, scheduled: int, count: int) -> None:
-        if scheduled >= self.warmup:
+        if self._add_loss(stream, scheduled, count):
             self.streams[stream].rejected += count
+
+    def _add_loss(self, stream: int, scheduled: int, count: int) -> bool:
+        """Note when lost ops came, and say whether they are measured."""
+        tally, is_measured = self.streams[stream], scheduled >= self.warmup
+        losses = tally.window_losses if is_measured else tally.window_warmup_losses
+        losses[min(scheduled * WINDOWS // self.end, WINDOWS - 1)] += count
+        return is_measured
 
     def merge(self, other: Self) -> None:
         for tally, other_tally in zip(self.streams, other.streams, strict=True):
@@ -136,7 +229,9 @@ class Recorder:
         for name, sizes in other.batch_sizes.items():
             for size, runs in sizes.items():
                 self.batch_sizes[name][size] += runs
-        self.busy = [ours + theirs for ours, theirs in zip(self.busy, other.busy, strict=True)]
+        self.busy = _added(self.busy, other.busy)
+        for link, busy in other.link_busy.items():
+            self.link_busy[link] += busy
         self.lag.merge(other.lag)
         self.checked += other.checked
         self.wrong += other.wrong

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from mldev.faults import Corrupt
+from mldev.harness.report import setup
 from mldev.harness.report.figures import (
     OUTAGE,
     PERCENTILES,
@@ -24,10 +25,11 @@ from mldev.harness.report.figures import (
     Summary,
 )
 from mldev.harness.report.histogram import Histogram, half_width
+from mldev.harness.report.offenders import offenders
 from mldev.harness.report.recorder import WINDOWS, Depth, Recorder, Tally
 from mldev.harness.scenario.arrivals import OnOff, Replay
 from mldev.harness.scenario.fields import NS
-from mldev.harness.scenario.specs import Scenario, Slo, Stream
+from mldev.harness.scenario.specs import ModelSpec, Scenario, Slo, Stream
 from mldev.tensor import Array
 
 # Ten steps for each nine in a percentile, as far as 99.999%.
@@ -55,17 +57,15 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
             for values, tally in zip(samples, [*recorder.streams, _total(recorder)], strict=True):
                 _add_sample(values, tally, seconds)
     seconds *= scenario.replications
-    total = Figures(**_figures(_total(pooled), samples[-1], seconds))
+    everything = _total(pooled)
+    total = Figures(**_figures(everything, samples[-1], seconds))
+    load = everything.window_arrivals * WINDOWS / (scenario.end * scenario.replications)
     streams = [
         _stream_figures(
-            name,
-            stream,
-            tally,
-            _figures(tally, values, seconds),
-            _is_down(scenario, stream, pooled),
+            scenario, name, index, pooled, _figures(tally, samples[index], seconds), load
         )
-        for name, stream, tally, values in zip(
-            scenario.stream_names, scenario.streams, pooled.streams, samples[:-1], strict=True
+        for index, (name, tally) in enumerate(
+            zip(scenario.stream_names, pooled.streams, strict=True)
         )
     ]
     verdicts = [stream.slo_met for stream in streams if stream.slo_met is not None]
@@ -87,7 +87,7 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
         slo_met=all(verdicts) if verdicts else None,
         total=total,
         streams=streams,
-        models=[_model_figures(name, sizes) for name, sizes in pooled.batch_sizes.items()],
+        models=[_model_figures(scenario, m, pooled.batch_sizes[m.name]) for m in scenario.models],
         utilization=float(utilization.mean()),
         engines=[
             EngineFigures(utilization=share, hung=index in pooled.hung)
@@ -98,6 +98,12 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
         generator=generator,
         outputs=OutputFigures(checked=pooled.checked, wrong=pooled.wrong) if is_real else None,
         warnings=list(_warnings(scenario, streams, queues, generator)),
+        device=setup.device_setup(scenario.device),
+        links={
+            link: busy / (seconds * NS)
+            for link, busy in pooled.link_busy.items()
+            if any(getattr(model, f"transfer_{link}") for model in scenario.models)
+        },
     )
 
 
@@ -139,15 +145,29 @@ def _figures(tally: Tally, samples: _Samples, seconds: float) -> dict[str, Any]:
         "latency": _summary(tally.latency),
         "queue_wait": _summary(tally.queue_wait),
         "service": _summary(tally.service),
+        "dropped": tally.dropped,
+        "link": _summary(tally.link),
         "confidence": {name: half_width(each) for name, each in samples.items() if len(each) > 1},
     }
 
 
 def _stream_figures(
-    name: str, stream: Stream, tally: Tally, figures: dict[str, Any], is_down: bool
+    scenario: Scenario,
+    name: str,
+    index: int,
+    recorder: Recorder,
+    figures: dict[str, Any],
+    load: Array,
 ) -> StreamFigures:
-    checks = slo_checks(stream.slo, Figures(**figures)) if stream.slo else []
-    if stream.slo and is_down:
+    """`load` has the ops that all streams offered each second, by window."""
+    stream, tally = scenario.streams[index], recorder.streams[index]
+    window = scenario.end / WINDOWS
+    seconds = window * scenario.replications
+    checks = [
+        check if check.met else attrs.evolve(check, offenders=offenders(check, tally, load, window))
+        for check in (slo_checks(stream.slo, Figures(**figures)) if stream.slo else ())
+    ]
+    if stream.slo and _is_down(scenario, stream, recorder):
         checks.append(Check(metric=OUTAGE, limit=0.0, value=None, met=False))
     # A fraction is shown only if at least one op lies beyond it.
     count = tally.latency.count
@@ -166,6 +186,11 @@ def _stream_figures(
         distribution=list(zip(fractions, tally.latency.quantiles(fractions), strict=True)),
         mean_latency_series=series(tally.window_sums / np.maximum(tally.window_counts, 1)),
         max_latency_series=series(tally.window_peaks),
+        arrival_rate_series=(tally.window_arrivals / seconds).round(9).tolist(),
+        priority=setup.priorities(scenario.device)[stream.queue_pair],
+        settings=setup.stream_settings(stream),
+        arrivals=setup.arrival_settings(stream.arrivals),
+        log=setup.log_figures(stream.arrivals) if isinstance(stream.arrivals, Replay) else None,
         **figures,
     )
 
@@ -187,14 +212,18 @@ def slo_checks(slo: Slo, figures: Figures) -> list[Check]:
     ]
 
 
-def _model_figures(name: str, sizes: dict[int, int]) -> ModelFigures:
+def _model_figures(scenario: Scenario, model: ModelSpec, sizes: dict[int, int]) -> ModelFigures:
     runs = sum(sizes.values())
     batches = sum(size * count for size, count in sizes.items())
     return ModelFigures(
-        name=name,
+        name=model.name,
         runs=runs,
         mean_batches=batches / runs if runs else None,
         batch_sizes=dict(sorted(sizes.items())),
+        settings=setup.model_settings(model),
+        timing=setup.timing_settings(model.timing or scenario.device.timing),
+        transfer_in=setup.timing_settings(model.transfer_in),
+        transfer_out=setup.timing_settings(model.transfer_out),
     )
 
 
@@ -227,6 +256,7 @@ def _queue_figures(
         max_depth=depth.peak,
         depth_series=series.tolist(),
         growing=_is_growing(series, steady_ops),
+        max_depth_series=depth.window_peaks.astype(int).tolist(),
         left_over=depth.left_over,
         drain=max(depth.last_left - end, 0) / NS,
     )

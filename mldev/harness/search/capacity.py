@@ -15,7 +15,10 @@ from typing import Any
 import attrs
 
 from mldev.errors import ValidationError
-from mldev.harness.report.figures import Report, save_json
+from mldev.harness.report.figures import Report
+from mldev.harness.report.recorder import Recorder
+from mldev.harness.report.stored import VERSION, Stored
+from mldev.harness.report.summary import summarize
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrivals import ClosedLoop, Replay
 from mldev.harness.scenario.reader import as_scenario
@@ -23,8 +26,6 @@ from mldev.harness.scenario.settings import resolve, with_settings
 from mldev.harness.scenario.specs import Scenario
 from mldev.harness.search.executors import local_processes
 from mldev.harness.search.sweeps import sweep
-
-VERSION = 1
 
 _RESOLUTION = 1.0125
 _CURVE = (0.25, 0.5, 0.75, 0.9, 1.0, 1.1, 1.25)
@@ -39,15 +40,19 @@ _FELL_BEHIND = "The generator fell behind at some points, so it may be the limit
 
 @attrs.frozen(kw_only=True)
 class Point:
-    """A run of the scenario with `settings` changed. `rate` is the ops offered each second."""
+    """A run of the scenario with `settings` changed. `rate` is the ops offered each second.
+
+    `problem` says why it could not run, if so. Its report then has no ops, and misses its SLOs.
+    """
 
     settings: dict[str, Any]
     rate: float
     report: Report
+    problem: str | None = None
 
 
 @attrs.frozen(kw_only=True)
-class Plan:
+class Plan(Stored):
     """`pick` met the SLOs on the scenario's seeds and in every one of `confirmations`.
 
     It is None if nothing did. `unconfirmed` has the better points that failed on a fresh seed.
@@ -63,13 +68,6 @@ class Plan:
     configurations: list[Point]
     curve: list[Point]
     warnings: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return attrs.asdict(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON."""
-        save_json(self.to_dict(), path)
 
 
 def plan(
@@ -136,12 +134,14 @@ class _Search:
         points = self._run(combinations(self.scenario, vary))
         found = self._first_confirmed(points)
         # With no pick, the curve shows how far the largest configuration gets.
-        settings = (found.pick or points[-1]).settings
-        self.scenario = with_settings(self.scenario, settings)
-        self._run_loads(_CURVE)
+        if shown := found.pick or next((p for p in reversed(points) if not p.problem), None):
+            self.scenario = with_settings(self.scenario, shown.settings)
+            self._run_loads(_CURVE)
         return attrs.evolve(found, configurations=points, curve=self._curve())
 
     def highest(self) -> Plan:
+        if problem := _missing_engine(self.scenario):
+            raise ValidationError(problem)
         low, high = self._bracket()
         while low and high and high / low > _RESOLUTION:
             quarters = [low * (high / low) ** (step / 4) for step in (1, 2, 3)]
@@ -208,14 +208,19 @@ class _Search:
             yield from self._run_loads([load]).values()
 
     def _run(self, rows: list[dict[str, Any]]) -> list[Point]:
-        reports = self.run_all(with_settings(self.scenario, settings) for settings in rows)
-        fell_behind = any(report.generator and report.generator.fell_behind for report in reports)
+        scenarios = [with_settings(self.scenario, settings) for settings in rows]
+        ran = iter(self.run_all(each for each in scenarios if not _missing_engine(each)))
+        points = []
+        for settings, scenario in zip(rows, scenarios, strict=True):
+            problem = _missing_engine(scenario)
+            report = summarize(scenario, [Recorder(scenario)]) if problem else next(ran)
+            points.append(
+                Point(settings=settings, rate=report.offered_rate, report=report, problem=problem)
+            )
+        fell_behind = any(p.report.generator and p.report.generator.fell_behind for p in points)
         if fell_behind and _FELL_BEHIND not in self._warnings:
             self._warnings.append(_FELL_BEHIND)
-        return [
-            Point(settings=settings, rate=report.offered_rate, report=report)
-            for settings, report in zip(rows, reports, strict=True)
-        ]
+        return points
 
     def _first_confirmed(self, candidates: Iterable[Point]) -> Plan:
         found = functools.partial(Plan, configurations=[], curve=[])
@@ -242,6 +247,13 @@ class _Search:
 
     def _curve(self) -> list[Point]:
         return sorted(self._loads.values(), key=lambda point: point.rate)
+
+
+def _missing_engine(scenario: Scenario) -> str | None:
+    for model in scenario.models:
+        if (engine := max(model.pin or [0])) >= scenario.device.engines:
+            return f"{model.name} is pinned to engine {engine}, which the device lacks"
+    return None
 
 
 def _rounded(value: float) -> float:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import cattrs
 import numpy as np
 
 from mldev.errors import ValidationError
@@ -62,8 +61,8 @@ class _Store:
         if self._folder is None or not (path := self._folder / f"{key}.json").exists():
             return False
         try:
-            self.reports[key] = cattrs.structure(json.loads(path.read_bytes()), Report)
-        except (ValueError, cattrs.BaseValidationError):
+            self.reports[key] = Report.load(path)
+        except ValidationError:
             raise ValidationError(f"{path}: this kept report is damaged; delete it") from None
         self._progress(1)
         return True
