@@ -194,7 +194,7 @@ def test_ctrl_c_keeps_the_finished_points(tmp_path):
         finally:
             process.kill()
     assert process.returncode == 130
-    assert errors.splitlines()[0].endswith("kept (1); to go on, add --keep points")
+    assert errors == "mldev: the finished points are kept (1); to go on, add --keep points\n"
 
 
 def test_a_slow_deterministic_plan_says_so_and_keeps_its_digits():

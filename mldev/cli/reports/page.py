@@ -37,7 +37,8 @@ img { width: 100% }
 .key::before { content: "\\25A0  "; color: var(--colour) }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: left; border-bottom: 1px solid #e4e4e4 }
-th, td { white-space: nowrap }
+td { white-space: nowrap }
+th { vertical-align: bottom }
 .right { text-align: right }
 @media (max-width: 36rem) {
   body { padding: .75rem }

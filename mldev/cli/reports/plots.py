@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from mldev.cli.output import format_seconds
 from mldev.cli.reports.plan_text import curve_title, deciding_term, share_of_limit
-from mldev.harness import Plan, Report
+from mldev.harness import Plan, Point, Report
 from mldev.harness.report.figures import StreamFigures, Summary
 
 # Okabe and Ito's palette, which stays distinct with colour blindness.
@@ -28,50 +28,48 @@ class Plot(NamedTuple):
     legend: list[tuple[str, str]]
 
 
-def plot_report(report: Report) -> Iterator[Plot]:
-    yield _latency_over_time(report)
-    yield _arrivals_over_time(report)
-    yield _depth_over_time(report)
-    yield _distribution(report)
+def plot_report(report: Report) -> list[Plot]:
+    plots = [_latency_over_time, _arrivals_over_time, _distribution, _depth_over_time]
     if any(len(model.batch_sizes) > 1 for model in report.models):
-        yield _batch_sizes(report)
+        plots.append(_batch_sizes)
+    return [plot(report) for plot in plots]
 
 
-def plot_plan(plan: Plan) -> Iterator[Plot]:
-    yield from _configurations(plan)
-    if plan.curve:
-        yield _latency_against_load(plan)
+def plot_plan(plan: Plan) -> list[Plot]:
+    plots = [*_configurations(plan), *([_latency_against_load(plan)] if plan.curve else [])]
     if plan.pick:
-        for plot in plot_report(plan.pick.report):
-            yield plot._replace(title=f"{plot.title}, at the pick")
+        picked = [
+            p._replace(title=f"{p.title}, at the pick") for p in plot_report(plan.pick.report)
+        ]
+        plots += picked[2:]
+        plots[2:2] = picked[:2]  # Latency and arrivals share the second row.
+    return plots
 
 
 def _configurations(plan: Plan) -> Iterator[Plot]:
-    """How near each configuration comes to its SLOs, by the first field that has several values."""
-    points = [point for point in plan.configurations if not point.problem]
-    columns = (
-        {name: [p.settings[name] for p in points] for name in points[0].settings} if points else {}
-    )
-    for name, values in columns.items():
+    """How near each configuration comes to its SLOs, by the first number that was varied."""
+    terms = [(p, deciding_term(p.report, _LATENCIES)[1]) for p in plan.configurations]
+    marks = [(p, share) for p, term in terms if (share := share_of_limit(term)) < np.inf]
+    for name in plan.configurations[0].settings if marks else ():
+        values = [point.settings[name] for point, _ in marks]
         if all(type(value) in (int, float) for value in values) and len(set(values)) > 1:
-            axes = _axes("", "measured / limit")
-            shares = [
-                share_of_limit(deciding_term(point.report, _LATENCIES)[1]) for point in points
-            ]
-            if not any(0 < share < np.inf for share in shares):
-                return
-            for point, value, share in zip(points, values, shares, strict=True):
-                marker, colour = ("o", _COLOURS[0]) if point.report.passed else ("x", _COLOURS[1])
-                axes.plot(
-                    value, share, marker, color=colour, markersize=9 if point == plan.pick else 4
-                )
-            axes.axhline(1, color=_MARK, linestyle="--", linewidth=1)
-            _fit_scale(axes, ticker.StrMethodFormatter("{x:g}"))
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=type(values[0]) is int))
-            caption = "A mark is a configuration's worst latency term."
-            caption += " The large one is the pick." if plan.pick else ""
-            yield _plot(axes, f"Latency against {name}", caption, ["SLOs met", "missed"])
+            yield _against_setting(name, marks, plan.pick)
             return
+
+
+def _against_setting(name: str, marks: list[tuple[Point, float]], pick: Point | None) -> Plot:
+    axes = _axes("", "measured / limit")
+    for passed, marker, colour in (True, "o", _COLOURS[0]), (False, "x", _COLOURS[1]):
+        own = [(point, share) for point, share in marks if point.report.passed == passed]
+        values, shares = [point.settings[name] for point, _ in own], [share for _, share in own]
+        sizes = [90 if point == pick else 20 for point, _ in own]
+        axes.scatter(values, shares, sizes, colour, marker=marker)
+    axes.axhline(1, color=_MARK, linestyle="--", linewidth=1)
+    _fit_scale(axes, ticker.StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    caption = "A mark is a configuration's worst latency term."
+    caption += " The large one is the pick." if pick else ""
+    return _plot(axes, f"Latency against {name}", caption, ["SLOs met", "missed"])
 
 
 def _latency_against_load(plan: Plan) -> Plot:

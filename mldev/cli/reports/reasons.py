@@ -17,6 +17,7 @@ _VISIBLE_SHARE = 0.005
 # Ops that take this much of the measured time to arrive have no moment of their own.
 _THROUGHOUT = 0.6
 _MOST_SPELLS = 3
+_BUSY = 1.1
 
 
 def explain_misses(report: Report) -> list[str]:
@@ -63,12 +64,16 @@ def _where(report: Report, found: Offenders) -> str:
 
 def _when(report: Report, found: Offenders) -> str:
     lasted = sum(end - start for start, end in found.spells)
+    if len(found.spells) > _MOST_SPELLS and found.rate < _BUSY * report.offered_rate:
+        # The load does not account for the gaps between them, so they are chance.
+        lasted = found.spells[-1][1] - found.spells[0][0]
     if lasted >= _THROUGHOUT * (report.duration - report.warmup):
         return "They came throughout the run."
     spells = [f"from {format_rate(start)} to {format_rate(end)} s" for start, end in found.spells]
     when = " and ".join(spells)
     if len(spells) > _MOST_SPELLS:
-        when = f"in {len(spells)} spells of {format_rate(lasted)} s in all, the first {spells[0]}"
+        first, last = format_rate(found.spells[0][0]), format_rate(found.spells[-1][1])
+        when = f"in {len(spells)} spells between {first} and {last} s"
     return (
         f"{found.share:.0%} of them came {when}. "
         f"The load was then {format_rate(found.rate)} ops/s, "

@@ -7,7 +7,7 @@ import attrs
 
 from mldev.cli.output import format_rate, format_seconds, print_line, print_table
 from mldev.harness import Report
-from mldev.harness.report.figures import OVERLOAD, Check, Figures, StreamFigures
+from mldev.harness.report.figures import OUTAGE, OVERLOAD, Check, Figures, StreamFigures
 
 
 class Table(NamedTuple):
@@ -73,10 +73,12 @@ TERM_COLUMNS = ["stream", "term", ">limit", ">measured"]
 
 def term_cells(stream: StreamFigures, check: Check) -> list[str]:
     """One term of an SLO, under `TERM_COLUMNS`."""
-    limit = (
-        "-" if check.value is None and not check.limit else format_value(check.metric, check.limit)
-    )
-    return [stream.name, check.metric, limit, format_value(check.metric, check.value)]
+    limit, value = (format_value(check.metric, each) for each in (check.limit, check.value))
+    if check.metric == OUTAGE:
+        limit = value
+    elif value == limit and not check.met:
+        value = f">{value}"
+    return [stream.name, check.metric, limit, value]
 
 
 def slo_table(report: Report, title: str) -> Table:

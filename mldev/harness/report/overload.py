@@ -27,6 +27,9 @@ from mldev.timing import Table
 _HARMLESS_SHARE = 0.002
 # In each half of the longer run. Random arrivals then stray from their rate by under 1%.
 _FEWEST_OPS = 16_000
+# Ops that arrive or run together are one draw of chance, so more are needed, up to a point.
+_FEWEST_DRAWS = 2000
+_MOST_OPS_IN_A_DRAW = 128
 # Ops by which a backlog must have risen, to tell it from rounding.
 _LEAST_RISE = 1.0
 
@@ -93,7 +96,10 @@ def _repeated(scenario: Scenario, report: Report) -> Scenario | None:
         return None
     ops = report.offered_rate * period
     most = min(fields.MAX_SECONDS / period, fields.MAX_OPS / ops) // 2
-    if (periods := int(min(math.ceil(_FEWEST_OPS / ops), most))) < 1:
+    in_a_run = report.total.completed / max(sum(model.runs for model in report.models), 1)
+    together = min(max(in_a_run, *(s.burst for s in scenario.streams)), _MOST_OPS_IN_A_DRAW)
+    wanted = max(_FEWEST_OPS, _FEWEST_DRAWS * together)
+    if (periods := int(min(math.ceil(wanted / ops), most))) < 1:
         return None
     half = periods * period
     alive = [index for index, engine in enumerate(report.engines) if not engine.hung]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
@@ -19,6 +20,7 @@ def local_processes(workers: int | None = None) -> Iterator[Executor]:
     # loky's workers are not forked, which can deadlock beside threads, and import no script again.
     from loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
 
+    _quieten_loky()
     # The line is cut before the pool is waited for, so that an error ends the work in progress.
     with contextlib.ExitStack() as afterwards, lifeline() as line:
         pool = ProcessPoolExecutor(workers, initializer=exit_when_cut, initargs=(line,))
@@ -28,6 +30,20 @@ def local_processes(workers: int | None = None) -> Iterator[Executor]:
         except TerminatedWorkerError as error:
             raise MLDevError(_cause_of_death(str(error))) from error
         pool.shutdown()
+
+
+def _quieten_loky() -> None:
+    """When work is cut short, loky cleans up well, and then warns that it had to."""
+    from loky.backend import resource_tracker
+
+    # With neither psutil nor pgrep it cannot look for a worker's children. There are none.
+    warnings.filterwarnings("ignore", "Failed to kill subprocesses", module="loky")
+    # The tracker is a process of its own, which is given this one's -W options.
+    sys.warnoptions.append("ignore:resource_tracker")
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()
 
 
 def _cause_of_death(message: str) -> str:

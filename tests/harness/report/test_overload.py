@@ -56,6 +56,13 @@ def test_no_pick_exceeds_capacity(kind, seed):
     assert 0.9 <= pick.settings[f"streams[0].arrivals.{key}"] / capacity <= 1.02
 
 
+@pytest.mark.parametrize(("load", "terms"), [(0.9, []), (1.1, ["overload"])])
+def test_a_few_large_bursts_are_judged_by_their_rate(load, terms):
+    scenario = simple(Poisson(load * 1000 / 64), 3, slo=LAX, burst=64, queue_size=100_000, seed=1)
+    assert run(scenario).queue_pairs[0].left_over
+    assert missed(scenario) == terms
+
+
 def test_the_term_says_how_much_is_left_unserved():
     (*_, term) = run(simple(Constant(1250), 0.2, slo=LAX)).streams[0].slo
     assert (term.metric, term.value) == ("overload", pytest.approx(0.2, abs=0.001))
