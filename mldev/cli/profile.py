@@ -46,7 +46,9 @@ def profile(
     batches: Annotated[
         str | None, typer.Option(metavar="N,N,...", help="Time these batch counts instead.")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="Time to spend on each batch count.")] = 0.25,
+    seconds: Annotated[
+        float | None, typer.Option(help="Time to spend on each batch count.")
+    ] = None,
     quantize: Quantize = False,
     backend: Backend = None,
     rounding: Rounding = None,

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import attrs
 
-from mldev.arguments import NOT_A_KEY, as_seconds, whole_number
+from mldev.arguments import NOT_A_KEY, as_number, as_seconds, whole_number
 from mldev.errors import ValidationError
 from mldev.files.outputs import atomic_write
 from mldev.files.tables import open_text
@@ -28,6 +28,8 @@ VERSION = 1
 MAX_FILE_BYTES = 8 << 20
 MAX_BATCHES = 2**31
 MAX_SPREAD = 200
+
+_OPTIONAL = {"concurrent", "sequence", "host"}
 
 
 def _as_batches(batches: Any, field: str) -> int:
@@ -68,6 +70,16 @@ def _as_spread(spread: Mapping[int, Iterable[float]]) -> dict[int, tuple[float, 
     return {batches: samples for batches, samples in rows if any(samples)}
 
 
+def _as_sequence(shares: Any) -> tuple[float, ...]:
+    if not isinstance(shares, Iterable):
+        raise ValidationError(f"sequence: expected a list, got {reprlib.repr(shares)}")
+    return tuple(as_number(share, "sequence", "shares from 0 to 1", 0, 1) for share in shares)
+
+
+def _as_host(seconds: Any) -> tuple[float, ...]:
+    return tuple(_condense(sorted(_as_samples(seconds, "host"))))
+
+
 def _is_bool(_: object, field: "attrs.Attribute[bool]", value: object) -> None:
     if not isinstance(value, bool):
         raise ValidationError(f"{field.name}: expected true or false, got {reprlib.repr(value)}")
@@ -75,8 +87,9 @@ def _is_bool(_: object, field: "attrs.Attribute[bool]", value: object) -> None:
 
 def _condense(ordered: list[float]) -> list[float]:
     """The means of equal slices, which keep the weight of the slow tail as percentiles do not."""
-    count = min(len(ordered), MAX_SPREAD)
-    edges = [len(ordered) * index // count for index in range(count + 1)]
+    if len(ordered) <= MAX_SPREAD:
+        return ordered
+    edges = [len(ordered) * index // MAX_SPREAD for index in range(MAX_SPREAD + 1)]
     return [statistics.fmean(ordered[start:end]) for start, end in itertools.pairwise(edges)]
 
 
@@ -85,7 +98,10 @@ class Table(BuiltinTimingModel):
     """Mean seconds by batch count, with straight lines between the counts given.
 
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
-    nearest count, scaled to its own mean. `about` says what was measured, and where.
+    nearest count, scaled to its own mean. Slow runs come in spells, so `sequence` may say how far
+    up its spread each measured run was, from 0 to 1, and the draws then follow it.
+    `host` holds equally likely times that the host adds to an op, outside its run. Only the
+    harness's virtual clock adds them. `about` says what was measured, and where.
     `concurrent=False` marks the times of a function whose calls cannot overlap. `path` is the
     file that `load` read.
     """
@@ -94,6 +110,10 @@ class Table(BuiltinTimingModel):
     spread: dict[int, tuple[float, ...]] = attrs.field(
         factory=dict, converter=_as_spread, kw_only=True, hash=False, repr=False
     )
+    sequence: tuple[float, ...] = attrs.field(
+        default=(), converter=_as_sequence, kw_only=True, repr=False
+    )
+    host: tuple[float, ...] = attrs.field(default=(), converter=_as_host, kw_only=True, repr=False)
     about: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
     concurrent: bool = attrs.field(default=True, kw_only=True, validator=_is_bool)
     path: str | None = attrs.field(
@@ -138,9 +158,11 @@ class Table(BuiltinTimingModel):
                 table = cls._from_json(text)
             else:
                 raise ValidationError("unit and column are for CSV files; a JSON table has seconds")
+        if not spread:
+            host = [statistics.fmean(table.host)] if table.host else []
+            table = attrs.evolve(table, spread={}, sequence=(), host=host)
         return attrs.evolve(
             table,
-            spread=table.spread if spread else {},
             jitter=jitter,
             switch=switch,
             per_unit=per_unit,
@@ -172,8 +194,8 @@ class Table(BuiltinTimingModel):
                 raise ValidationError(f"rows[{index}].batches: an earlier row has {batches} too")
             times[batches] = as_seconds(row["seconds"], f"rows[{index}].seconds")
             spread[batches] = _as_samples(row.get("spread", ()), f"rows[{index}].spread")
-        about = about if isinstance(about, dict) else {}
-        return cls(times, spread=spread, about=about, concurrent=document.get("concurrent", True))
+        optional = {key: document[key] for key in document.keys() & _OPTIONAL}
+        return cls(times, spread=spread, about=about if isinstance(about, dict) else {}, **optional)
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form: the measurements, without `jitter`, `switch` and `per_unit`."""
@@ -187,6 +209,8 @@ class Table(BuiltinTimingModel):
             "about": dict(self.about),
             "concurrent": self.concurrent,
             "rows": rows,
+            "sequence": list(self.sequence),
+            "host": list(self.host),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -221,11 +245,22 @@ class Table(BuiltinTimingModel):
         if not self.spread:
             return self.seconds
         choices, choose = functools.cache(self._choices), rng.choice
-        return lambda nb_batches: choose(choices(nb_batches))
+        if not self.sequence:
+            return lambda nb_batches: choose(choices(nb_batches))
+        start = rng.randrange(len(self.sequence))
+        shares = itertools.cycle(self.sequence[start:] + self.sequence[:start])
+
+        def follow(nb_batches: int) -> float:
+            times = choices(nb_batches)
+            return times[min(int(next(shares) * len(times)), len(times) - 1)]
+
+        return follow
 
     def _choices(self, nb_batches: int) -> list[float]:
         samples = self.spread[min(self.spread, key=lambda count: abs(count - nb_batches))]
         mean, total = self.seconds(nb_batches), math.fsum(samples)
+        if self.sequence:
+            samples = tuple(sorted(samples))
         return [mean * len(samples) * (sample / total) for sample in samples]
 
     def _require(self, low: int, high: int, user: str) -> None:

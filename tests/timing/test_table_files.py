@@ -2,11 +2,12 @@ import gzip
 import json
 import random
 
+import attrs
 import pytest
 from fuzz.tables import SAMPLES, read_or_refuse
 
 from mldev.errors import ValidationError
-from mldev.timing import Table
+from mldev.timing import ModelTraits, Table
 from mldev.timing.table import MAX_FILE_BYTES
 
 
@@ -22,13 +23,15 @@ def load(tmp_path):
 
 def test_a_saved_table_loads_as_it_was(tmp_path):
     table = Table.from_samples({1: [1e-3, 3e-3], 8: [0.01]}, about={"model": "naïve"})
+    table = attrs.evolve(table, sequence=[0.75, 0.25], host=[1.0, 2.0])
     table.save(tmp_path / "t.json")
     assert json.loads((tmp_path / "t.json").read_text())["version"] == 1
     loaded = Table.load(tmp_path / "t.json")
-    assert loaded == Table({1: 2e-3, 8: 0.01}, spread={1: [1e-3, 3e-3]})
+    assert loaded == table
+    assert (loaded.times, loaded.spread) == ({1: 2e-3, 8: 0.01}, {1: (1e-3, 3e-3)})
     assert loaded.about == {"model": "naïve"}
     steady = Table.load(tmp_path / "t.json", spread=False, switch=1.0)
-    assert steady == Table({1: 2e-3, 8: 0.01}, switch=1.0)
+    assert steady == Table({1: 2e-3, 8: 0.01}, switch=1.0, host=[1.5])
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,14 @@ def test_the_summary_of_a_compiler_that_names_no_unit(load):
     assert load(text, unit="s").times == {1: 0.0002}
 
 
+def test_draws_follow_the_measured_sequence():
+    table = Table({1: 2, 2: 20}, spread={1: [3, 1]}, sequence=[0, 0.2, 0.4, 0.6, 0.8, 1])
+    traits = ModelTraits(name="m", min_batches=1, max_batches=2, batch_step=1, costs=None)
+    draw = table.prepare(traits, random.Random(0))
+    assert "111333111333" in "".join(str(round(draw(1))) for _ in range(18))
+    assert sorted(draw(2) for _ in range(6)) == pytest.approx([10, 10, 10, 30, 30, 30])
+
+
 def test_repeated_rows_give_the_spread(load):
     assert load("batch,s\n1,3\n1,1\n").spread == {1: (1, 3)}
 
@@ -122,6 +133,8 @@ def stored(rows, **changes):
         ('{"1": 0.5}', {}, "format: expected"),
         (stored([], version=2), {}, "version: expected 1, got 2"),
         (stored([]), {}, "at least one"),
+        (stored([{"batches": 1, "seconds": 1}], sequence=[2]), {}, "sequence: expected shares"),
+        (stored([{"batches": 1, "seconds": 1}], host=1), {}, "host: expected a list of seconds"),
         (stored([]), {"unit": "ms"}, "for CSV files"),
         (stored([{"batches": 1, "ms": 1}]), {}, r"rows\[0\]: expected batches, seconds"),
         (stored([{"batches": 1, "seconds": float("nan")}]), {}, r"rows\[0\].seconds"),

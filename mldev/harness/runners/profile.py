@@ -1,27 +1,38 @@
 """Measuring how long a model's runs hold an engine, as a timing table."""
 
 import asyncio
-import functools
+import itertools
 import platform
+import random
+import selectors
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mldev.arguments import nanoseconds, whole_number
+import numpy as np
+
+from mldev.arguments import as_seconds, whole_number
 from mldev.core.op import Op
 from mldev.device.catalog import LoadSettings
 from mldev.device.device import Device
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
 from mldev.errors import StateError, ValidationError
+from mldev.graph import Graph
 from mldev.harness.runners.samples import sample_inputs
 from mldev.loaders import load_graph
 from mldev.tensor import Array
 from mldev.timing import Table
 
-# The sizes take turns, so that a slow spell of the machine falls on all of them alike.
-_ROUNDS = 5
-_FIRST_PAUSE = 0.005
-_MAX_RUNS_A_ROUND = 10_000
+_SECONDS_EACH = 0.25
+# A short profile misses the stalls that set the tail.
+_SECONDS_IN_ALL = 8.0
+_MIN_RUNS = 10
+# The counts take short turns, so that a slow spell of the machine falls on all of them alike.
+_RUNS_A_TURN = 4
+_SHARE_FROM_IDLE = 0.6
+_MAX_PAUSE = 0.02
+_MAX_OPS_A_RUN = 32
+_MAX_SEQUENCE = 4096
 
 
 def profile(
@@ -30,23 +41,23 @@ def profile(
     max_batches: int | None = None,
     batches: Iterable[int] | None = None,
     inputs: Sequence[Array] | None = None,
-    seconds: float = 0.25,
+    seconds: float | None = None,
     engines: int = 1,
     backend: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Table:
-    """Time a model file or a `Graph` on a real device, for about `seconds` at each batch count.
+    """Time a model file or a `Graph` on a real device, and return its timing table.
 
     The counts are `batches`, or else each one up to `max_batches` (past the first 32, eight for
-    each doubling). A time is all that a run holds its engine for, with the hop to its thread,
-    while `engines` are busy; below the largest count, some are lone calls from idle. `inputs` are
-    samples joined on axis 0, one array per input, repeated as needed; the default is random data.
-    The table says whether the model's runs can overlap.
+    each doubling). Each gets about `seconds`, or by default its share of 8 s or more. A time is
+    all that a run holds its engine for while `engines` are busy. The table also holds the order
+    of slow runs, what the host adds to an op, and whether runs can overlap. `inputs` are samples
+    joined on axis 0, one array per input, repeated as needed; the default is random data.
     `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
     run that fails.
     """
-    nanoseconds("seconds", seconds)
+    as_seconds(0 if seconds is None else seconds, "seconds")
     whole_number("engines", engines)
     if asyncio._get_running_loop() is not None:
         raise StateError("profile() cannot run inside an event loop; use asyncio.to_thread")
@@ -54,35 +65,41 @@ def profile(
     counts = _batch_counts(graph.batch_step, max_batches, batches)
     samples = sample_inputs(graph, inputs, counts[-1] // graph.batch_step)
 
-    async def measure() -> dict[int, list[float]]:
-        times: dict[int, list[float]] = {count: [] for count in counts}
-        async with Device(engines=engines, queue_size=2 * engines) as device:
-            model = await device.deploy(graph, max_batches=counts[-1], merge=False)
-            time_runs = functools.partial(_time_runs, device.queue_pairs[0], model, engines)
-            for turn, count in enumerate(counts * _ROUNDS):
-                arrays = [sample[: len(sample) * count // counts[-1]] for sample in samples]
-                if turn < len(counts):  # First runs start threads and allocate.
-                    await time_runs(arrays, 0.0)
-                # Under load, a run is short of full only if the queue has run dry, and then the
-                # engine has often been idle: it has to be woken, and its caches are cold.
-                if count < counts[-1] and turn // len(counts) % 2 == 0:
-                    times[count] += await _time_from_idle(model, arrays, seconds / _ROUNDS)
-                else:
-                    times[count] += await time_runs(arrays, seconds / _ROUNDS)
-                if progress is not None:
-                    progress(1 / (len(counts) * _ROUNDS))
-        return times
+    if seconds is None:
+        seconds = max(_SECONDS_EACH, _SECONDS_IN_ALL / len(counts))
+    trial = _Trial(counts, seconds, progress or (lambda share: None))
 
-    times = asyncio.run(measure())
+    async def measure() -> None:
+        lanes = engines if graph.concurrent else 1
+        async with Device(engines=lanes, queue_pairs=lanes, queue_size=_MAX_OPS_A_RUN) as device:
+            # A model for each engine, so that one engine's ops cannot join another's run.
+            models = [
+                await device.deploy(graph, name=str(index), max_batches=counts[-1])
+                for index in range(lanes)
+            ]
+            callers = zip(device.queue_pairs, models, strict=True)
+            await asyncio.gather(*(trial.take_turns(*each, samples, graph) for each in callers))
+
+    def new_loop() -> asyncio.AbstractEventLoop:
+        return asyncio.SelectorEventLoop(selectors.SelectSelector())
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(measure())
     about = {
         "model": graph.name,
         "model_version": graph.version,
         "backend": graph.backend,
         "engines": engines,
-        "runs": sum(map(len, times.values())),
+        "runs": sum(map(len, trial.times.values())),
         "machine": f"{platform.system()} {platform.machine()}",
     }
-    return Table.from_samples(times, about=about, concurrent=graph.concurrent)
+    return Table.from_samples(
+        trial.times,
+        sequence=trial.sequence(),
+        host=trial.host,
+        about=about,
+        concurrent=graph.concurrent,
+    )
 
 
 def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | None) -> list[int]:
@@ -106,35 +123,80 @@ def _group_counts(below: int) -> Iterator[int]:
         groups += 1 if groups < 32 else 1 << (groups.bit_length() - 4)
 
 
-async def _time_runs(
-    queue_pair: QueuePair, model: Model, engines: int, arrays: list[Array], seconds: float
-) -> list[float]:
-    """Keep every engine busy for `seconds`, and for two runs each at the least."""
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
+class _Trial:
+    """Whose turn it is, and what has been measured, for all the engines together."""
 
-    def ops() -> Iterator[Op]:
-        for count in range(_MAX_RUNS_A_ROUND):
-            if count >= 2 * engines and loop.time() > deadline:
-                return
-            yield Op(model, *arrays, copy=False)
+    def __init__(
+        self, counts: list[int], seconds: float, progress: Callable[[float], None]
+    ) -> None:
+        self.times: dict[int, list[float]] = {count: [] for count in counts}
+        self.host: list[float] = []
+        self._counts, self._seconds, self._progress = counts, seconds, progress
+        self._order: list[tuple[int, float]] = []
+        self._spent = dict.fromkeys(counts, 0.0)
+        self._rng = random.Random(0)
 
-    times = []
-    async for op in queue_pair.map(ops()):
-        if op.error is not None:
-            raise op.error
-        times.append((op.completed_at or 0.0) - (op.started_at or 0.0))
-    return times
+    def sequence(self) -> list[float]:
+        """How far up its own count's times each run was, in the order of the runs."""
+        kept = self._order[:: 1 + len(self._order) // _MAX_SEQUENCE]
+        counts, times = np.array(kept).T
+        shares = np.empty_like(times)
+        for count in self._counts:
+            ranks = times[counts == count].argsort().argsort()
+            shares[counts == count] = (ranks + 0.5) / max(ranks.size, 1)
+        return list(shares.round(4).tolist())
+
+    def _done(self, count: int) -> float:
+        by_time = self._spent[count] / self._seconds if self._seconds else 1.0
+        return min(1.0, by_time, len(self.times[count]) / _MIN_RUNS)
+
+    async def take_turns(
+        self, queue_pair: QueuePair, model: Model, samples: list[Array], graph: Graph
+    ) -> None:
+        loop, step, counts = asyncio.get_running_loop(), graph.batch_step, self._counts
+        inputs = {
+            n: _inputs_of_ops(samples, n // step, counts[-1] // step, graph.independent_rows)
+            for n in counts
+        }
+        # First runs start threads, compile and allocate.
+        last = {count: await _run(queue_pair, model, inputs[count]) for count in counts}
+        while self._done(count := min(counts, key=self._done)) < 1:
+            # Under load, a run is short of full only if the queue has run dry. The engine has then
+            # often been idle: it has to be woken, and its caches are cold.
+            is_full = count == counts[-1] and len(counts) > 1
+            if is_full:  # Full runs follow one another.
+                await _run(queue_pair, model, inputs[count])
+            for _ in range(_RUNS_A_TURN):
+                began = due = loop.time()
+                if rests := not is_full and self._rng.random() < _SHARE_FROM_IDLE:
+                    due += min(last[count], _MAX_PAUSE) * self._rng.expovariate(1)
+                    await asyncio.sleep(due - loop.time())
+                last[count] = seconds = await _run(queue_pair, model, inputs[count])
+                ended, done = loop.time(), self._done(count)
+                if rests and len(inputs[count]) == len(inputs[counts[0]]):
+                    self.host.append(max(0.0, ended - due - seconds))
+                self.times[count].append(seconds)
+                self._order.append((count, seconds))
+                self._spent[count] += ended - began
+                self._progress((self._done(count) - done) / len(counts))
 
 
-async def _time_from_idle(model: Model, arrays: list[Array], seconds: float) -> list[float]:
-    """Time lone calls from end to end, each after a pause as long as the one before took."""
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    times: list[float] = []
-    while len(times) < 2 or loop.time() < deadline:
-        await asyncio.sleep(times[-1] if times else _FIRST_PAUSE)
-        began = loop.time()
-        await model.infer(*arrays)
-        times.append(loop.time() - began)
-    return times
+def _inputs_of_ops(samples: list[Array], groups: int, all_groups: int, merge: bool) -> list[Any]:
+    """One run's samples, cut into the ops that it would be merged from."""
+    nb_ops = min(groups, _MAX_OPS_A_RUN) if merge else 1
+    edges = [groups * index // nb_ops for index in range(nb_ops + 1)]
+    return [
+        [each[len(each) * start // all_groups : len(each) * end // all_groups] for each in samples]
+        for start, end in itertools.pairwise(edges)
+    ]
+
+
+async def _run(queue_pair: QueuePair, model: Model, inputs: list[list[Array]]) -> float:
+    """Send one run's ops, wait for them, and return how long they held the engine."""
+    ops = [Op(model, *arrays, copy=False) for arrays in inputs]
+    await queue_pair.enqueue_burst(ops)
+    while queue_pair.in_flight:
+        for op in await queue_pair.dequeue_burst(len(ops)):
+            if op.error is not None:
+                raise op.error
+    return (ops[-1].completed_at or 0.0) - (ops[0].started_at or 0.0)

@@ -16,7 +16,10 @@ from mldev.timing import Linear
 _Path = tuple[str | int, ...]
 
 # Where a bare name is looked for, in this order.
-_SCOPES = ("", "device", "models.*", "streams.*", "streams.*.arrivals")
+_SCOPES = (
+    *("", "device", "models.*", "streams.*", "streams.*.arrivals"),
+    *("streams.*.slo", "models.*.timing", "device.timing"),
+)
 # What a path such as `slo.p99` starts from, where the scenario has no such table yet.
 _BLANKS = {
     "slo": Slo(),
@@ -57,6 +60,7 @@ def _resolve(keys: dict[str, Any], text: str) -> list[_Path]:
         if paths := list(_match(keys, "", [*filter(None, scope.split(".")), *steps])):
             return paths
     known = {name if len(steps) > 1 else name.rpartition(".")[2]: 0 for name in _names(keys, "")}
+    known.pop(text, None)  # A key of a table that a bare name does not reach.
     raise ValidationError(f"{text}: the scenario has no such field; {fields.nearest(text, known)}")
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import time
 
@@ -38,6 +39,16 @@ def test_a_profile_says_whether_runs_overlap(concurrent):
     info = mldev.TensorInfo((1,), "float32")
     function = mldev.Graph.from_function(np.copy, [info], [info], concurrent=concurrent)
     assert profile(function, max_batches=1, seconds=0, engines=2).concurrent is concurrent
+
+
+def test_a_profile_keeps_slow_spells_and_what_the_host_adds():
+    calls = itertools.count()
+    table = profile(
+        graph(lambda x: time.sleep(0.02 * (next(calls) > 6)) or x), batches=[1], seconds=0
+    )
+    # One run warms up, and six of the twelve that count are quick.
+    assert np.median(table.sequence[:6]) < 0.5 < np.median(table.sequence[6:])
+    assert min(table.host) > 0
 
 
 def test_every_small_size_is_timed_and_large_ones_closely():

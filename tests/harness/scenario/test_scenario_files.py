@@ -153,7 +153,7 @@ def test_unequal_requests_and_cards_read_alike_from_a_file_and_from_settings(tmp
     )
     settings = {"priorities": [1, -1], "timeout": 0.2, "length": [5, 50], "buckets": [8, 64]}
     settings |= {"max_total_length": 256, "pin": [5], "batched": True, "signature": "encode"}
-    settings |= {"timing.per_unit": 1e-6, "transfer_in.fixed": 6e-4, "transfer_out.per_unit": 2e-6}
+    settings |= {"per_unit": 1e-6, "transfer_in.fixed": 6e-4, "transfer_out.per_unit": 2e-6}
     scenario = harness.read_scenario(write(tmp_path, text))
     assert scenario == harness.with_settings(IN_PYTHON, settings)
     assert (scenario.models[0].pin, scenario.models[0].transfer_in) == ((5,), Linear(6e-4))
