@@ -58,7 +58,7 @@ def test_no_pick_exceeds_capacity(kind, seed):
 
 @pytest.mark.parametrize(("load", "terms"), [(0.9, []), (1.1, ["overload"])])
 def test_a_few_large_bursts_are_judged_by_their_rate(load, terms):
-    scenario = simple(Poisson(load * 1000 / 64), 3, slo=LAX, burst=64, queue_size=100_000, seed=1)
+    scenario = simple(Poisson(load * 1000 / 64), 3, slo=LAX, burst=64, queue_size=100_000)
     assert run(scenario).queue_pairs[0].left_over
     assert missed(scenario) == terms
 
