@@ -43,6 +43,9 @@ class ResizeQueueDescriptor(TypedQueueDescriptor):
         if self.method == "bilinear" and self.align_corners and self.half_pixel_centers:
             self.refuse("align_corners and half_pixel_centers exclude each other")
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return True
+
     def function(self, info: WorkloadInfo) -> Function:
         sampling = resize.Sampling(self.align_corners, self.half_pixel_centers)
         return _METHODS[self.method](info.input_infos[0], self.size, sampling)

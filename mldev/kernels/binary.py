@@ -40,7 +40,7 @@ def _on_common_scale(operands: Operands, headroom: int) -> tuple[Function, Funct
 def _sum(combine: Function, operands: Operands) -> Function:
     headroom = 20 if operands.output.dtype.itemsize == 1 else 15
     left, right, scale = _on_common_scale(operands, headroom)
-    finish = operands.to_output(scale)
+    finish = operands.to_clamped_output(scale)
     return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))), np.int32)
 
 
@@ -66,7 +66,7 @@ def _squared_difference(operands: Operands) -> Function:
 
 
 def _product(operands: Operands) -> Function:
-    finish = operands.to_output(math.prod(tensor.scale for tensor in operands.inputs))
+    finish = operands.to_clamped_output(math.prod(tensor.scale for tensor in operands.inputs))
     return operands.on_steps(lambda a, b: finish(a * b), np.int32)
 
 

@@ -43,6 +43,10 @@ class Operands:
         """Converts int32 steps of `scale` to steps of the output's scale."""
         return rescaler(scale / self.output.scale)
 
+    def to_clamped_output(self, scale: float) -> Function:
+        """The same, for steps that go straight to the fused activation."""
+        return fixed_point.output_rescaler(scale / self.output.scale, self.activation, self.output)
+
     def on_steps(self, formula: Function, dtype: DTypeLike = np.int64) -> Function:
         """A function of stored values, from one of distances from the zero points, in `dtype`."""
         encode = fixed_point.encoder(self.activation, self.output)

@@ -71,6 +71,7 @@ def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True)
     by the sign. Without `negatives`, a negative result may be 1 too large.
     """
     left, right = np.maximum(exponent, 0), np.maximum(np.negative(exponent), 0).astype(np.int64)
+    right = np.where(np.equal(multiplier, 0), 1, right)  # So that a dead channel `shrinks` too.
     # The reference shifts left in int32, so it wraps.
     factor = _array(multiplier, np.int32) * (left < 32)
     left = np.minimum(left, 31).astype(np.int32)
@@ -91,6 +92,12 @@ def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True)
         return result.astype(x.dtype)
 
     return rescale
+
+
+def output_rescaler(ratio: ArrayLike, activation: str | None, info: TensorInfo) -> Function:
+    """The `rescaler` before an `encoder`, which may clamp every negative result away."""
+    negatives = activation_range(activation, info)[0] < info.zero_point
+    return rescaler(*quantize_multiplier(ratio), negatives)
 
 
 def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:

@@ -1,18 +1,16 @@
 """Bilinear and nearest-neighbour resizing of NHWC images."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from mldev.kernels.fixed_point import round_away
+from mldev.kernels.jit.view import apply
 from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 _ROWS, _COLUMNS = 2, 3
-# Bands of output rows with about this many elements stay in the cache between passes.
-_BAND_ELEMENTS = 1 << 16
 
 
 class _Tap(NamedTuple):
@@ -59,73 +57,34 @@ class Sampling:
 
 def nearest_neighbor(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> Function:
     rows, columns = map(sampling.nearest, source.shape[1:3], size)
-    return lambda x: x.take(columns, _COLUMNS).take(rows, _ROWS)
+    return lambda x: x.take(columns, _COLUMNS).take(rows, _ROWS).copy()
 
 
 def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> Function:
     """TFLite works in integers for int8 and int16, and in float32 for float32 and uint8."""
-    _, height, width, depth = source.shape
+    _, height, width, _ = source.shape
     in_integers = source.dtype.kind == "i"
     taps = sampling.integer_taps if in_integers else sampling.float_taps
     working = np.dtype(f"i{4 * source.dtype.itemsize}" if in_integers else "f4")
-    rows = [_Tap(at, weights[:, None].astype(working)) for at, weights in taps(height, size[0])]
-    columns = [_Tap(at, weights.astype(working)) for at, weights in taps(width, size[1])]
-    blender = _corner_blender if source.dtype == np.uint8 else _separable_blender
-    row_size = size[1] * depth
+    rows, columns = taps(height, size[0]), taps(width, size[1])
+    weights = [tap.weights.astype(working)[:, np.newaxis, np.newaxis] for tap in rows]
+    weights += [tap.weights.astype(working)[:, np.newaxis] for tap in columns]
+
+    def blend(*operands: Array) -> Array:
+        *corners, top, bottom, left, right = (operand.astype(working) for operand in operands)
+        # The rounding of uint8 depends on the order of these float32 steps.
+        total: Array = corners[0] * top * left + corners[1] * bottom * left
+        total = total + corners[2] * top * right + corners[3] * bottom * right
+        if in_integers:  # Ties round away from zero.
+            total = (total + 2**19 - (total < 0)) >> 20
+        elif source.dtype == np.uint8:
+            total = (total + 0.5).astype(np.int32)
+        return total.astype(source.dtype)
 
     def resize(x: Array) -> Array:
-        images = x.shape[0] * x.shape[1]
-        sides = [x.take(tap.positions, _COLUMNS).astype(working, copy=False) for tap in columns]
-        weights = [tap.weights.repeat(depth) for tap in columns]
-        blend = blender([side.reshape(images, height, row_size) for side in sides], rows, weights)
-        result = np.empty((images, size[0], row_size), x.dtype)
-        band = max(1, _BAND_ELEMENTS // max(1, images * row_size))
-        for start in range(0, size[0], band):
-            result[:, start : start + band] = blend(slice(start, start + band))
-        return result.reshape(*x.shape[:2], *size, depth)
+        sides = [x.take(column.positions, _COLUMNS) for column in columns]
+        corners = [side.take(row.positions, _ROWS) for side in sides for row in rows]
+        result: Array = apply(blend, *corners, *weights)
+        return result
 
     return resize
-
-
-def _weighted_rows(image: Array, tap: _Tap, band: slice) -> Array:
-    rows = image.take(tap.positions[band], 1)
-    rows *= tap.weights[band]
-    return rows
-
-
-def _corner_blender(
-    sides: list[Array], rows: list[_Tap], column_weights: list[Array]
-) -> Callable[[slice], Array]:
-    """For uint8, whose rounding depends on the order of TFLite's float32 steps."""
-
-    def blend(band: slice) -> Array:
-        corners = []
-        for side, weights in zip(sides, column_weights, strict=True):
-            for row in rows:
-                corners.append(_weighted_rows(side, row, band))
-                corners[-1] *= weights
-        total = corners[0]
-        for corner in corners[1:]:
-            total += corner
-        total += 0.5
-        return total
-
-    return blend
-
-
-def _separable_blender(
-    sides: list[Array], rows: list[_Tap], column_weights: list[Array]
-) -> Callable[[slice], Array]:
-    across = sides[0] * column_weights[0] + sides[1] * column_weights[1]
-
-    def blend(band: slice) -> Array:
-        total = _weighted_rows(across, rows[0], band)
-        total += _weighted_rows(across, rows[1], band)
-        if total.dtype.kind == "i":
-            # Ties round away from zero: the shift gives -1 for a negative total.
-            total += total >> (8 * total.itemsize - 1)
-            total += 2**19
-            total >>= 20
-        return total
-
-    return blend

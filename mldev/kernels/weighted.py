@@ -210,13 +210,10 @@ class _Integer(Arithmetic):
         encode = fixed_point.encoder(formats.activation, output)
         if formats.rounding == "float":
             return lambda totals: encode(_to_int32(fixed_point.round_away(totals * ratio)))
-        multiplier, exponent = fixed_point.quantize_multiplier(ratio)
         if formats.rounding == "wide":
-            return lambda totals: encode(
-                _to_int32(fixed_point.rescale_wide(totals, multiplier, exponent))
-            )
-        negatives = self.bounds[0] < output.zero_point
-        rescale = fixed_point.rescaler(multiplier, exponent, negatives)
+            wide = fixed_point.quantize_multiplier(ratio)
+            return lambda totals: encode(_to_int32(fixed_point.rescale_wide(totals, *wide)))
+        rescale = fixed_point.output_rescaler(ratio, formats.activation, output)
         return lambda totals: encode(rescale(totals.astype(np.int32)))
 
 

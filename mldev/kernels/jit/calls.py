@@ -204,8 +204,7 @@ class Arguments:
                 case "literal":
                     value = Value.of(detail, dtype, lanes)
                 case "look_up":
-                    offset = arguments[0].astype(np.int64) * dtype.itemsize
-                    value = (self._tables[int(detail)] + offset).load(dtype)
+                    value = self._tables[int(detail)].look_up(arguments[0], dtype)
                 case "astype":
                     value = arguments[0].astype(dtype)
                 case "view":

@@ -14,7 +14,7 @@ from mldev.kernels.jit.value import Value, Variable, intrinsic, join, loop, mult
 
 _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 # More rows than this would not leave a general register for each one's address.
-_MOST_ROWS = 8
+_MOST_ROWS = 6
 
 NARROWEST_BLOCK = 4
 """The channels in the smallest register."""

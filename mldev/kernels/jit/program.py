@@ -131,9 +131,11 @@ class Program:
     ) -> tuple[int, tuple[bool, ...]]:
         """The lanes of a vector along `axes`, and which views repeat one element in it."""
         pairs = zip(views, axes, strict=True)
-        if trace.tables or any(axis.stride not in (0, view.itemsize) for view, axis in pairs):
-            return 1, (True,) * len(views)
         widest = min(4, max(step.dtype.itemsize for step in trace.formula))
+        can_look_up = widest == 1 and self.cpu.has("avx512vbmi")
+        is_strided = any(axis.stride not in (0, view.itemsize) for view, axis in pairs)
+        if is_strided or (trace.tables and not can_look_up):
+            return 1, (True,) * len(views)
         return self.cpu.vector_bytes // widest, tuple(not axis.stride for axis in axes)
 
 

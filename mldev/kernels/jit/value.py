@@ -318,6 +318,17 @@ class Address:
         function = _declare(f"llvm.masked.store.{_suffix(value)}.p0", ir.VoidType(), arguments)
         _builder().call(function, arguments)
 
+    def look_up(self, indices: Value, dtype: np.dtype[Any]) -> Value:
+        """An entry of the table that starts here. With VBMI, 64 entries of a table of 256 bytes."""
+        if indices.lanes == 1:
+            return (self + indices.astype(np.int64) * dtype.itemsize).load(dtype)
+        a, b, c, d = self.load(dtype, 256).cut(4)
+        lower, upper = (
+            intrinsic("x86.avx512.vpermi2var.qi.512", dtype, 64, first, indices, second)
+            for first, second in ((a, b), (c, d))
+        )
+        return where(indices < 128, lower, upper)
+
     def copy_from(self, source: "Address", size: Value) -> None:
         """C's `memcpy`."""
         arguments = [self.code, source.code, size.code, Value.of(False, bool).code]
