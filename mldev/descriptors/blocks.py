@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import attrs
-import numpy as np
 
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.rules import Count
@@ -48,15 +47,13 @@ class PadQueueDescriptor(TypedQueueDescriptor):
             self.validate_quantization_space(value, info.output_infos[0], "the value and output")
 
     def takes_views(self, info: WorkloadInfo) -> bool:
-        return self.mode == "constant"
+        return True
 
     def function(self, info: WorkloadInfo) -> Function:
         margins, zero = self.pad_list, info.output_infos[0].zero_point
         if self.mode == "constant":
             return lambda x, value=zero: blocks.pad(x, margins, value)
-        if self.mode == "reflect":
-            return lambda x: np.pad(x, [(0, 0), *margins], "reflect")
-        return lambda x: np.pad(x, [(0, 0), *margins], "symmetric")
+        return lambda x: blocks.mirror_pad(x, margins, self.mode == "symmetric")
 
 
 @attrs.frozen(eq=False)

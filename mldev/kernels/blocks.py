@@ -45,6 +45,18 @@ def pad(x: Array, margins: Margins, value: Any) -> Array:
     return result
 
 
+def mirror_pad(x: Array, margins: Margins, repeats_edge: bool) -> Array:
+    """Pad with the reflection of `x`, which is at least as wide as each margin."""
+    shape, gap = grown(x.shape[1:], margins), 0 if repeats_edge else 1
+    result = np.empty_like(x, shape=(len(x), *shape))
+    result[_interior(shape, margins)] = x
+    for axis, (before, after) in enumerate(margins, 1):
+        lead = (slice(None),) * axis
+        for side, width in (result, before), (result[*lead, ::-1], after):
+            side[*lead, :width][*lead, ::-1] = side[*lead, width + gap : 2 * width + gap]
+    return result
+
+
 def framed(
     x: View, margins: Margins, value: float, convert: Function | None = None, *others: Any
 ) -> View:

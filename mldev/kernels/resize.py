@@ -73,13 +73,14 @@ def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> F
     def blend(*operands: Array) -> Array:
         *corners, top, bottom, left, right = (operand.astype(working) for operand in operands)
         # The rounding of uint8 depends on the order of these float32 steps.
-        total: Array = corners[0] * top * left + corners[1] * bottom * left
+        total = corners[0] * top * left + corners[1] * bottom * left
         total = total + corners[2] * top * right + corners[3] * bottom * right
         if in_integers:  # Ties round away from zero.
             total = (total + 2**19 - (total < 0)) >> 20
         elif source.dtype == np.uint8:
             total = (total + 0.5).astype(np.int32)
-        return total.astype(source.dtype)
+        result: Array = total.astype(source.dtype)
+        return result
 
     def resize(x: Array) -> Array:
         sides = [x.take(column.positions, _COLUMNS) for column in columns]

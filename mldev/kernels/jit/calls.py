@@ -6,7 +6,7 @@ which `Call` checks, then no shape, stride or table can lead a kernel out of its
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
@@ -15,8 +15,8 @@ from numpy.typing import DTypeLike
 
 from mldev.errors import ValidationError
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.formula import Formula
-from mldev.kernels.jit.value import Address, Value, where
+from mldev.kernels.jit.formula import Formula, Step
+from mldev.kernels.jit.value import Address, Value, where, write_ufunc
 from mldev.kernels.jit.view import Axis, Buffer, View, merged
 from mldev.tensor import Array
 
@@ -193,27 +193,40 @@ class Arguments:
 
     def evaluate(self, operands: Sequence[Value], lanes: int) -> Value:
         """The formula's result, for vectors of its operands. A number fills every lane."""
-        values: list[Value] = []
-        for operation, dtype, positions, detail in self._formula:
-            arguments = [values[position] for position in positions]
-            match operation:
-                case "operand":
-                    value = operands[int(detail)].splat(lanes)
-                case "number":
-                    value = self._numbers[int(detail)].splat(lanes)
-                case "literal":
-                    value = Value.of(detail, dtype, lanes)
-                case "look_up":
-                    value = self._tables[int(detail)].look_up(arguments[0], dtype)
-                case "astype":
-                    value = arguments[0].astype(dtype)
-                case "view":
-                    value = arguments[0].view(dtype)
-                case "clip":
-                    value = arguments[0].clip(*arguments[1:])
-                case "where":
-                    value = where(*arguments)
-                case np.ufunc():
-                    value = operation(*arguments)
-            values.append(value)
-        return values[-1]
+        return next(self.evaluate_each(operands[:1], operands[1:], lanes))
+
+    def evaluate_each(
+        self, firsts: Iterable[Value], others: Sequence[Value], lanes: int
+    ) -> Iterator[Value]:
+        """The result for each first operand. Steps that do not depend on it are written once."""
+        shared: dict[int, Value] = {}
+        for first in firsts:
+            values = dict(shared)
+            for position, step in enumerate(self._formula):
+                if position not in shared:
+                    arguments = [values[argument] for argument in step.arguments]
+                    values[position] = self._write(step, arguments, [first, *others]).splat(lanes)
+                    if position and all(argument in shared for argument in step.arguments):
+                        shared[position] = values[position]
+            yield values[position]
+
+    def _write(self, step: Step, arguments: Sequence[Value], operands: Sequence[Value]) -> Value:
+        match step.operation:
+            case "operand":
+                return operands[int(step.detail)]
+            case "number":
+                return self._numbers[int(step.detail)]
+            case "literal":
+                return Value.of(step.detail, step.dtype)
+            case "look_up":
+                return self._tables[int(step.detail)].look_up(arguments[0], step.dtype)
+            case "astype":
+                return arguments[0].astype(step.dtype)
+            case "view":
+                return arguments[0].view(step.dtype)
+            case "clip":
+                return arguments[0].clip(*arguments[1:])
+            case "where":
+                return where(*arguments)
+            case ufunc:
+                return write_ufunc(ufunc, *arguments)

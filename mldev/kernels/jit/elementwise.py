@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
-from mldev.kernels.jit.value import Value, Variable, either, loop, where
+from mldev.kernels.jit.value import Value, Variable, either, loop, where, write_ufunc
 
 # A long sum of floats loses fewer digits if it is added up in parts.
 _TERMS_IN_A_PART = 64
@@ -88,7 +88,7 @@ class Fold(_VectorKernel):
             target, *sources = (one.at(row=row, column=column) for one in arguments.operands)
             result = self._reduce(arguments, sources)
             while self.along and result.lanes > 1:
-                result = self.ufunc(*result.cut(2))
+                result = write_ufunc(self.ufunc, *result.cut(2))
             _store(target, result, columns - column)
 
     def _reduce(self, arguments: Arguments, sources: Sequence[Cursor]) -> Value:
@@ -102,7 +102,6 @@ class Fold(_VectorKernel):
                 if step > 1:
                     count = (cells - cell).at_most(step).astype(np.int8)
                     terms = where(Value.lane_numbers(step) < count, terms, initial)
-                part.value = self.ufunc(terms, part.value)
-            total.value = self.ufunc(part.value, total.value)
-        result: Value = total.value
-        return result
+                part.value = write_ufunc(self.ufunc, terms, part.value)
+            total.value = write_ufunc(self.ufunc, part.value, total.value)
+        return total.value

@@ -24,23 +24,31 @@ _LARGEST_GROUP = 32
 # Tables grow with the tensors. Past this size they wait for the first run, as the arena does.
 _TABLES_AT_LOAD_BYTES = 4 << 20
 
+# Where NumPy's C interface finds an array's data. Asking `array.ctypes` takes a microsecond.
+_ARRAY_DATA = object.__basicsize__
+
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
 
 
-def _run(script: Value, addresses: Value, samples: Value) -> None:
+def _run(script: Value, arguments: Value, samples: Value) -> None:
     """Copy each group of samples into the arena, call the kernels, and copy the results out.
 
-    `addresses` lists the arena, the inputs and the outputs. `script` is `_Script.address`.
+    `script` is `_Script.address`. `arguments` has the arena's address, and then the `id` of each
+    input and output array.
     """
-    header, arrays = Fields(Address.of(script)), Fields(Address.of(addresses))
+    header, arrays = Fields(Address.of(script)), Fields(Address.of(arguments))
     group, nb_inputs, nb_ports, nb_calls, ports, calls = (header.read() for _ in range(6))
     arena = arrays.read()
 
     def port(index: Value, first: Value) -> tuple[Address, Address, Value]:
         fields = Fields(Address.of(ports) + index * (2 * WORD))
         offset, size = fields.read(), fields.read()
-        array = (arrays.next + index * WORD).load(np.int64)
-        return Address.of(array + first * size), Address.of(arena + offset), size
+        array = Address.of((arrays.next + index * WORD).load(np.int64))
+        return (
+            Address.of((array + _ARRAY_DATA).load(np.int64) + first * size),
+            Address.of(arena + offset),
+            size,
+        )
 
     with loop(samples, group) as first:
         count = group.at_most(samples - first)
@@ -142,9 +150,8 @@ class Executable:
         samples = max(map(len, arrays), default=1)
         sources = [_whole(arrays[index], info, samples) for index, info in self._inputs]
         results = [np.empty((samples, *shape), dtype) for shape, dtype in self._outputs]
-        addresses = [array.ctypes.data for array in (*sources, *results)]
         arena = self._arena.reserve(self._script.arena_size)
-        self._native(self._script.address, self._pack(arena, *addresses), samples)
+        self._native(self._script.address, self._pack(arena, *map(id, sources + results)), samples)
         return results
 
 

@@ -5,7 +5,7 @@ arrays become data, so layers that differ only in those share their code.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,15 +13,19 @@ from numpy.typing import DTypeLike
 
 from mldev.tensor import Array
 
+Operation: TypeAlias = (
+    np.ufunc | Literal["operand", "number", "literal", "look_up", "astype", "view", "clip", "where"]
+)
+
 
 class Step(NamedTuple):
-    """`operation` is a ufunc, or the name of a method of `Term` or of a kind of leaf.
+    """One operation of a formula, and the type of its result.
 
     `arguments` are the positions of earlier steps. `detail` is a literal's value, or else the
     position of an operand, a number or a table among its kind.
     """
 
-    operation: np.ufunc | str
+    operation: Operation
     dtype: np.dtype[Any]
     arguments: tuple[int, ...] = ()
     detail: float = 0
@@ -49,7 +53,7 @@ class Trace:
         self.formula: Formula = tuple(self._steps)
 
     def add(
-        self, operation: np.ufunc | str, dtype: DTypeLike, *arguments: "Term", detail: float = 0
+        self, operation: Operation, dtype: DTypeLike, *arguments: "Term", detail: float = 0
     ) -> "Term":
         positions = tuple(argument.position for argument in arguments)
         self._steps.append(Step(operation, np.dtype(dtype), positions, detail))

@@ -13,7 +13,7 @@ from mldev.kernels.jit.multipliers import Multiplier
 from mldev.kernels.jit.value import Value, Variable, intrinsic, join, loop, multiply_add, where
 
 _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-# More rows than this would not leave a general register for each one's address.
+# More rows are no quicker, and take longer to compile.
 _MOST_ROWS = 6
 
 NARROWEST_BLOCK = 4
@@ -107,8 +107,8 @@ class Products(Kernel):
                 column.at(block=block).load(dtype, self.width)
                 for column, dtype in zip(columns, column_types, strict=True)
             ]
-            for row, sums in zip(rows, all_sums, strict=True):
-                result = arguments.evaluate([sums, *constants], self.width)
+            results = arguments.evaluate_each(all_sums, constants, self.width)
+            for row, result in zip(rows, results, strict=True):
                 target.at(block=block, row=row).address.store(result)
 
     def sums(

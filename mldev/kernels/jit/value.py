@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,9 +37,13 @@ def _type(dtype: np.dtype[Any], lanes: int) -> Any:
     return ir.VectorType(item, lanes) if lanes > 1 else item
 
 
+@functools.lru_cache(1024)  # llvmlite is slow to make and to spell a vector, lane by lane.
+def _constant(items: tuple[Any, ...], dtype: np.dtype[Any]) -> Any:
+    return ir.Constant(_type(dtype, len(items)), list(items) if len(items) > 1 else items[0])
+
+
 def _shuffle(first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
-    return _builder().shuffle_vector(first, second, mask)
+    return _builder().shuffle_vector(first, second, _constant(tuple(lanes), np.dtype(np.int32)))
 
 
 def _is_split(dtype: np.dtype[Any], lanes: int) -> bool:
@@ -66,12 +71,11 @@ class Value(NDArrayOperatorsMixin):
 
     @classmethod
     def of(cls, number: float, dtype: DTypeLike = np.int64, lanes: int = 1) -> "Value":
-        item = np.array(number, dtype).item()
-        return cls(ir.Constant(_type(np.dtype(dtype), lanes), item), dtype)
+        return cls(_constant((np.array(number, dtype).item(),) * lanes, np.dtype(dtype)), dtype)
 
     @classmethod
     def lane_numbers(cls, lanes: int) -> "Value":
-        return cls(ir.Constant(_type(np.dtype(np.int8), lanes), list(range(lanes))), np.int8)
+        return cls(_constant(tuple(range(lanes)), np.dtype(np.int8)), np.int8)
 
     @classmethod
     def from_ordered(cls, code: Any, dtype: DTypeLike) -> "Value":
@@ -88,7 +92,7 @@ class Value(NDArrayOperatorsMixin):
         return self.code
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **_: Any) -> "Value":
-        return _UFUNCS[ufunc](*_alike(operands))
+        return write_ufunc(ufunc, *operands)
 
     def splat(self, lanes: int) -> "Value":
         """A number in every lane. A vector stays as it is."""
@@ -124,7 +128,7 @@ class Value(NDArrayOperatorsMixin):
         if target == source:
             return self
         if target.kind == "b":
-            return _UFUNCS[np.not_equal](*_alike([self, 0]))
+            return write_ufunc(np.not_equal, self, 0)
         if _is_split(target, lanes) and np.can_cast(source, np.int32):
             words = self.astype(np.int32).code
             pairs = Value(builder.bitcast(words, _type(target, lanes // 2)), target)
@@ -165,6 +169,11 @@ def _alike(operands: Sequence[Any], lanes: int = 1) -> list[Value]:
         one.splat(lanes) if isinstance(one, Value) else Value.of(one, values[0].dtype, lanes)
         for one in operands
     ]
+
+
+def write_ufunc(ufunc: np.ufunc, *operands: Value | float) -> Value:
+    """What NumPy's function does, for operands of one type."""
+    return _UFUNCS[ufunc](*_alike(operands))
 
 
 def where(condition: Value, chosen: Value | float, other: Value | float) -> Value:
@@ -321,7 +330,8 @@ class Address:
     def look_up(self, indices: Value, dtype: np.dtype[Any]) -> Value:
         """An entry of the table that starts here. With VBMI, 64 entries of a table of 256 bytes."""
         if indices.lanes == 1:
-            return (self + indices.astype(np.int64) * dtype.itemsize).load(dtype)
+            offset: Value = indices.astype(np.int64) * dtype.itemsize
+            return (self + offset).load(dtype)
         a, b, c, d = self.load(dtype, 256).cut(4)
         lower, upper = (
             intrinsic("x86.avx512.vpermi2var.qi.512", dtype, 64, first, indices, second)
