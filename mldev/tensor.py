@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -58,13 +58,29 @@ def _as_scales(scale: float | Iterable[float] | None) -> tuple[float, ...]:
     return tuple(scales.tolist())
 
 
+def _as_zero_points(zero_point: Any, dtype: np.dtype[Any], nb_scales: int) -> tuple[int, ...]:
+    """One zero point, or else one for each scale if they differ."""
+    is_one = not isinstance(zero_point, list | tuple | np.ndarray)
+    values = [zero_point] if is_one else list(np.ravel(zero_point))
+    if len(values) not in (1, nb_scales or 1):
+        raise ValidationError(f"zero_point: expected one, or one for each scale, got {len(values)}")
+    for value in values:
+        if not isinstance(value, int | np.integer):
+            raise ValidationError(f"zero_point: expected a whole number, got {value!r}")
+    for value in (min(values), max(values)) if dtype.kind in "iu" else ():
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise ValidationError(f"zero_point: {value} is outside {dtype}'s range")
+    return tuple(map(int, values if min(values) < max(values) else values[:1]))
+
+
 @attrs.frozen(init=False)
 class TensorInfo:
     """A tensor's shape, type and quantization: `real = scale * (stored - zero_point)`.
 
     Scales are held as float32 values, as model files hold them. Several scales need
-    `quantized_dimension`, the axis that they run along. Only the inputs and outputs of function
-    and ONNX models may have `None`, a free size, in `shape`. Names take no part in equality.
+    `quantized_dimension`, the axis that they run along, and may have a zero point each. Only the
+    inputs and outputs of function and ONNX models may have `None`, a free size, in `shape`. Names
+    take no part in equality.
     """
 
     shape: tuple[int, ...]
@@ -73,24 +89,21 @@ class TensorInfo:
     zero_point: int
     quantized_dimension: int | None
     name: str = attrs.field(eq=False)
+    zero_points: tuple[int, ...] = attrs.field(repr=False)
+    """Just `zero_point`, unless the channels' differ. That is then the first."""
 
     def __init__(
         self,
         shape: Iterable[int | None],
         dtype: DTypeLike = "float32",
         scale: float | Iterable[float] | None = None,
-        zero_point: int = 0,
+        zero_point: int | Sequence[int] = 0,
         *,
         quantized_dimension: int | None = None,
         name: str = "",
     ) -> None:
         dims, resolved, scales = _as_shape(shape), as_dtype(dtype), _as_scales(scale)
-        if not isinstance(zero_point, int | np.integer):
-            raise ValidationError(f"zero_point: expected a whole number, got {zero_point!r}")
-        if resolved.kind in "iu":
-            bounds = np.iinfo(resolved)
-            if not bounds.min <= zero_point <= bounds.max:
-                raise ValidationError(f"zero_point: {zero_point} is outside {resolved}'s range")
+        zero_points = _as_zero_points(zero_point, resolved, len(scales))
         axis = quantized_dimension if len(scales) > 1 else None
         if len(scales) > 1 and (
             axis is None or not 0 <= axis < len(dims) or dims[axis] != len(scales)
@@ -99,7 +112,7 @@ class TensorInfo:
                 f"quantized_dimension: {len(scales)} scales need an axis of that size, "
                 f"got axis {axis} of {dims}"
             )
-        self.__attrs_init__(dims, resolved, scales, int(zero_point), axis, name)
+        self.__attrs_init__(dims, resolved, scales, zero_points[0], axis, name, zero_points)
 
     @property
     def scale(self) -> float:
@@ -129,7 +142,7 @@ class TensorInfo:
         return self.nb_elements * self.dtype.itemsize
 
     def per_channel(self, values: ArrayLike) -> Array:
-        """A value for each scale, shaped to broadcast against the tensor's last axes."""
+        """One value, or one for each scale, shaped to broadcast against the tensor's last axes."""
         axis = self.quantized_dimension
         return np.reshape(values, () if axis is None else (-1, *[1] * (self.rank - 1 - axis)))
 
@@ -139,7 +152,7 @@ class TensorInfo:
             "shape": self.shape,
             "dtype": self.dtype,
             "scale": self.scales,
-            "zero_point": self.zero_point,
+            "zero_point": self.zero_point if "scale" in changes else self.zero_points,
             "quantized_dimension": self.quantized_dimension,
             "name": self.name,
         }

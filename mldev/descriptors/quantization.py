@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import ClassVar
 
 import attrs
 
@@ -65,6 +66,8 @@ class QuantizeQueueDescriptor(_ConversionQueueDescriptor):
 @attrs.frozen(eq=False)
 class DequantizeQueueDescriptor(_ConversionQueueDescriptor):
     """Makes float32 of quantized integers, with one scale or several, or of float16."""
+
+    channel_zero_points_input: ClassVar[int | None] = 0
 
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         return [TensorInfo(super().infer_outputs(input_infos)[0].shape, "float32")]

@@ -1,7 +1,7 @@
 """The rules that built-in descriptors share, after Arm NN's `Validate...` helpers."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
 import numpy as np
@@ -39,6 +39,9 @@ class BuiltinQueueDescriptor(QueueDescriptor):
     rules and ends with `validate_inferred_outputs`. One that multiplies also defines `macs`.
     In the helpers, `role` names the tensor for the message: "input", "weights", "bias".
     """
+
+    channel_zero_points_input: ClassVar[int | None] = None
+    """The input that may have a zero point for each channel, if it is a constant."""
 
     def __init_subclass__(cls) -> None:
         # A user's subclass that overrides `execute` expects it to be called.
@@ -105,6 +108,10 @@ class BuiltinQueueDescriptor(QueueDescriptor):
                 self.refuse(f"output {index}: expected shape {expected.shape}, got {actual.shape}")
             if types:
                 self.validate_data_types(actual, [expected.dtype], f"output {index}")
+        for index, tensor in enumerate((*info.input_infos, *info.output_infos)):
+            is_read = index == self.channel_zero_points_input and info.constant(index) is not None
+            if len(tensor.zero_points) > 1 and not is_read:
+                self.refuse(f"tensor {tensor.name!r}: only weights may have several zero points")
 
     def validate_num_inputs(
         self, info: WorkloadInfo | Sequence[TensorInfo], allowed: Count

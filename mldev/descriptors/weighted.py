@@ -1,7 +1,7 @@
 """The rules and the preparation shared by layers whose inputs are data, weights and a bias."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import ClassVar, get_args
 
 import attrs
 import numpy as np
@@ -59,6 +59,8 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
     int64 rule) or "float" (one rounding of a float64 product). None follows LiteRT's reference.
     """
 
+    channel_zero_points_input: ClassVar[int | None] = 1
+
     rounding: Rounding | None = None
 
     def channel_axis(self, weights: TensorInfo) -> int:
@@ -102,8 +104,9 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
         axis, actual = self.channel_axis(weights), weights.quantized_dimension
         if actual not in (None, axis):
             self.refuse(f"weights: expected scales along axis {axis}, got axis {actual}")
-        if weights.zero_point and (actual is not None or data.dtype.kind == "f"):
-            self.refuse(f"weights: expected zero point 0, got {weights.zero_point}")
+        may_have_offsets = data.dtype.kind != "f" and (actual is None or weights.dtype == np.uint8)
+        if (offset := max(weights.zero_points, key=abs)) and not may_have_offsets:
+            self.refuse(f"weights: expected zero point 0, got {offset}")
         if data.dtype.kind == "f" and weights.dtype == np.uint8 and actual is not None:
             self.refuse("weights: per-channel scales need type int8, got uint8")
 

@@ -33,8 +33,8 @@ def dequantize(source: TensorInfo) -> Function:
     if source.dtype.kind not in "iu":
         return lambda x: x.astype(np.float32)
     scales, zero_point = (
-        np.float32(source.per_channel(source.scales)),
-        np.float32(source.zero_point),
+        source.per_channel(values).astype(np.float32)
+        for values in (source.scales, source.zero_points)
     )
     return lambda x: (x.astype(np.float32) - zero_point) * scales
 

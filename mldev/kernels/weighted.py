@@ -48,7 +48,8 @@ class Formats:
         if self.input.dtype.kind == "f":
             # Early converters stored these signed weights under the type uint8.
             return weights.view(np.int8)
-        zero_point = np.array(self.weights.zero_point, f"i{2 * weights.dtype.itemsize}")
+        zero_point = self.weights.per_channel(self.weights.zero_points)
+        zero_point = zero_point.astype(f"i{2 * weights.dtype.itemsize}")
         if weights.dtype.kind == "i" and not zero_point.any():
             return weights
         return apply(lambda codes: codes - zero_point, weights)

@@ -1,4 +1,7 @@
-"""Fuzz the model reader: `PYTHONPATH=tests python tests/fuzz/models.py -max_total_time=300`."""
+"""Fuzz the loader and the kernels:
+
+PYTHONPATH=tests python tests/fuzz/models.py -max_total_time=300
+"""
 
 import sys
 import tempfile
@@ -12,7 +15,8 @@ def main():
 
     with atheris.instrument_imports(include=["mldev"]):
         import mldev.loaders.tflite.native  # noqa: F401
-    from support.damage import damage, loads, sound_models
+    from support.damage import damage, sound_models
+    from support.guards import runs_within_guards
 
     def mutate(data, max_size, seed):
         if seed % 3 == 0 or len(data) < 8:
@@ -22,8 +26,8 @@ def main():
     with tempfile.TemporaryDirectory() as corpus:
         for index, model in enumerate(sound_models()):
             Path(corpus, str(index)).write_bytes(model)
-        limits = ["-timeout=2", "-rss_limit_mb=1024"]
-        atheris.Setup([*sys.argv, *limits, corpus], loads, custom_mutator=mutate)
+        limits = ["-timeout=5", "-rss_limit_mb=1024"]
+        atheris.Setup([*sys.argv, *limits, corpus], runs_within_guards, custom_mutator=mutate)
         atheris.Fuzz()
 
 

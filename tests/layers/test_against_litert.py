@@ -5,13 +5,10 @@ import pytest
 
 from mldev.errors import ErrorCode, OpError
 from support import layers, tflite
-from support.layers import FORMATS, check, pick, sizes
+from support.layers import DEPTHWISE_FORMATS, FORMATS, TYPES, check, pick, sizes
 from support.tflite import Op, Tensor, constant
 
 MODELS = 25
-TYPES = ["float32", "int8", "uint8", "int16"]
-# Depthwise options cannot ask for int32 sums, and LiteRT wants a scale for each hybrid channel.
-DEPTHWISE_FORMATS = [name for name in FORMATS if name not in ("int16 with int32 sums", "hybrid")]
 
 
 @pytest.mark.parametrize("number_format", FORMATS)
@@ -192,3 +189,62 @@ def test_channels_that_training_left_dead(rng):
         bias.scale[0] *= shrink
         bias.data[0] = np.clip(bias.data[0] / shrink, -(2**30), 2**30)
         check(rng, op)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.convolution,
+        layers.depthwise_convolution,
+        layers.transpose_convolution,
+        layers.fully_connected,
+    ],
+)
+def test_a_zero_point_for_each_channel(rng, layer):
+    """LiteRT takes only one, so each channel is held against a layer that has that channel's."""
+    for _ in range(5):
+        op = layer(rng, "uint8")
+        _, weights, *_ = op.inputs
+        data = [tensor for tensor in op.inputs if tensor is not None and tensor.data is None]
+        biases = [one for one in op.inputs[2:] if one is not None and one.dtype == "int32"]
+        count, cases = op.outputs[0].shape[-1], tflite.random_cases(rng, data, 1)
+        scales = (weights.scale[0] * rng.uniform(0.5, 1, count)).astype("float32")
+        zero_points, expected = rng.integers(0, 256, count), []
+        for channel in range(count):
+            weights.scale, weights.zero_point = scales[channel], zero_points[channel]
+            for bias in biases:
+                bias.scale = data[0].scale * weights.scale
+            expected.append(tflite.reference(tflite.build(op), cases[0])[0][..., channel])
+
+        weights.scale, weights.name = scales, "weights"
+        model = tflite.describe(op)
+        (written,) = [one for one in model.subgraphs[0].tensors if one.name == "weights"]
+        written.quantization.zeroPoint = zero_points.tolist()
+        (actual,) = tflite.run_native(tflite.pack(model), cases)
+        tflite.assert_same(actual, np.stack(expected, -1))
+
+
+@pytest.mark.parametrize("zero_point", [0, 1, 128, 254, 255])
+def test_uint8_weights_with_any_zero_point(rng, zero_point):
+    for layer in layers.convolution, layers.fully_connected:
+        op = layer(rng, "uint8")
+        op.inputs[1].zero_point = zero_point
+        op.outputs[0].scale *= 4
+        check(rng, op)
+
+
+@pytest.mark.parametrize("depth", [515, 517])
+def test_int16_sums_around_the_end_of_int32(rng, depth):
+    x, y = Tensor((2, depth), "int16", 1.0), Tensor((2, 3), "int16", 2.0**17)
+    weights = constant(np.full((3, depth), -127), "int8", 1.0)
+    bias = constant([0, 2**20, -(2**33)], "int64", 1.0)
+    op = Op("FULLY_CONNECTED", [x, weights, bias], [y], "FullyConnectedOptions")
+    tflite.assert_matches(tflite.build(op), [[np.full(x.shape, -(2**15), np.int16)]])
+
+
+@pytest.mark.parametrize("number_format", ["float32", "int8 per channel", "uint8", "int16"])
+def test_many_channels(rng, number_format):
+    """Several blocks of them, whole or not, and few enough for neighbouring pixels to join."""
+    for _ in range(8):
+        check(rng, layers.convolution(rng, number_format, most=8, widest=70))
+        check(rng, layers.depthwise_convolution(rng, number_format, most=8, widest=70))

@@ -7,17 +7,13 @@ from support import layers, tflite
 from support.tflite import micro
 
 
-def depthwise_convolution(rng, number_format):
-    return layers.convolution(rng, number_format, depthwise=True)
-
-
 @pytest.mark.parametrize("number_format", ["int8", "int8 per channel", "int16"])
 @pytest.mark.parametrize(
     "layer",
     [
         layers.fully_connected,
         layers.convolution,
-        depthwise_convolution,
+        layers.depthwise_convolution,
         layers.transpose_convolution,
     ],
 )

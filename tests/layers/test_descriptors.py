@@ -82,6 +82,11 @@ def test_shapes_and_costs(descriptor, inputs, shape, macs):
             [codes(1, 2), codes(2, 2, scale=[1, 2], quantized_dimension=1)],
             "scales along axis 0",
         ),
+        (
+            BatchMatMul(),
+            [floats(2, 2), codes(2, 2, scale=[1, 2], zero_point=[0, 1], quantized_dimension=1)],
+            "only weights may have several zero points",
+        ),
         (BatchMatMul(), [floats(2, 3), floats(4, 2)], "3 columns, but y has 4 rows"),
         (BatchMatMul(), [floats(2, 3, 3), floats(3, 3, 3)], "do not broadcast"),
         (BatchMatMul(), [codes(2, 2), floats(2, 2)], "y: expected type int8"),
@@ -112,6 +117,7 @@ def test_explicit_padding_equals_a_padded_input(rng):
     ("layer", "option", "value", "message"),
     [
         (layers.fully_connected, "weightsFormat", 1, "FULLY_CONNECTED.*shuffled weights"),
+        (layers.fully_connected, "quantSpec", [1], r"FULLY_CONNECTED.*newer.*\(field 5\)"),
         (layers.convolution, "fusedActivationFunction", 5, "CONV_2D.*sign_bit"),
         (layers.convolution, "padding", 7, "CONV_2D.*unknown padding 7"),
         (layers.transpose_convolution, "strideW", 0, "TRANSPOSE_CONV.*stride"),

@@ -1,25 +1,120 @@
-"""Sub-batches, and the scratch memory that layers share."""
+"""Stretches of generated code: their groups of samples, their memory, and their neighbours."""
 
+import multiprocessing
+import subprocess
+import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
-from mldev.descriptors import Convolution2dQueueDescriptor
+import mldev
+from mldev import TensorInfo, descriptors
 from mldev.graph import plan
+from mldev.kernels.jit import compiler, executable
 from mldev.loaders import load_graph
 from support import layers, tflite
+from support.layers import pick
 
 
-def test_sub_batches_keep_samples_in_order(rng, monkeypatch):
-    op = layers.convolution(rng, "int8")
-    largest = max(np.prod(tensor.shape) for tensor in (op.inputs[0], *op.outputs))
-    monkeypatch.setattr(plan, "SUB_BATCH_BYTES", 3 * largest)
-    layers.check(rng, op, count=11)
+def test_groups_keep_samples_in_order(rng, monkeypatch):
+    monkeypatch.setattr(executable, "LARGEST_GROUP", 3)
+    layers.check(rng, layers.convolution(rng, "int8"), count=11)
+
+
+def random_workload(rng, tensors):
+    """A descriptor, and which of the (batch, height, width, channels) tensors it takes."""
+    x = tensors[-1 - min(rng.geometric(0.6) - 1, len(tensors) - 1)]
+    shape, axis = x.info.shape, int(rng.integers(4))
+    alike = pick(rng, *[other for other in tensors if other.info.shape == shape])
+    steps = [pick(rng, 1, 1, 2, -1) for _ in shape]
+    return pick(
+        rng,
+        (descriptors.TransposeQueueDescriptor(rng.permutation(4)), [x]),
+        (descriptors.ReshapeQueueDescriptor(rng.permutation(shape)), [x]),
+        (descriptors.StridedSliceQueueDescriptor([0] * 4, [0] * 4, steps, 15, 15), [x]),
+        (descriptors.PadQueueDescriptor(rng.integers(2, size=(4, 2))), [x]),
+        (descriptors.ConcatQueueDescriptor(axis), [x, alike]),
+        (descriptors.SubtractionQueueDescriptor(), [x, alike]),
+        (descriptors.ReduceQueueDescriptor("sum", [axis], keep_dims=True), [x]),
+        (descriptors.Pooling2dQueueDescriptor(pool_size=2, padding="same"), [x]),
+        (descriptors.BatchMatMulQueueDescriptor(transpose_y=True), [x, alike]),
+        (descriptors.CumulativeSumQueueDescriptor(axis), [x]),  # This one stays with NumPy.
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_network_equals_its_layers_run_one_by_one(monkeypatch, seed):
+    monkeypatch.setattr(plan, "SUB_BATCH_BYTES", 1 << 12)
+    rng, builder = np.random.default_rng(seed), mldev.GraphBuilder("random")
+    samples = rng.integers(-2, 3, (5, *layers.sizes(rng, 4, 5))).astype("float32")
+    values = {builder.input(TensorInfo(samples.shape[1:])): samples}
+    for _ in range(10):
+        descriptor, inputs = random_workload(rng, list(values))
+        (output,) = builder.add(descriptor, *inputs)
+        by_sample = zip(*map(values.get, inputs), strict=True)
+        values[output] = np.stack([descriptor.execute(*arrays)[0] for arrays in by_sample])
+    outputs = [tensor for tensor in list(values)[1:-1] if rng.random() < 0.2] + [output]
+    results = builder.build(*outputs).run([np.concatenate(samples)], len(samples))
+    for result, tensor in zip(results, outputs, strict=True):
+        np.testing.assert_array_equal(result, np.concatenate(values[tensor]))
+
+
+@pytest.mark.parametrize("number_format", ["float32", *layers.HYBRID_FORMATS])
+@pytest.mark.parametrize("layer", [layers.convolution, layers.fully_connected])
+def test_floats_have_the_same_bits_in_any_company(rng, layer, number_format):
+    for _ in range(5):
+        op = layer(rng, number_format)
+        model, cases = tflite.build(op), tflite.random_cases(rng, op.inputs[:1], 40)
+        graph = load_graph(model)
+        alone = np.concatenate([graph.run(case, 1)[0] for case in cases])
+        np.testing.assert_array_equal(tflite.run_native(model, cases)[0], alone)
+
+
+WITHOUT_LLVM = """
+import asyncio, sys, numpy, mldev, mldev.descriptors, mldev.kernels, mldev.loaders.onnx
+
+async def main():
+    info = [mldev.TensorInfo((1, 2))]
+    async with mldev.Device() as device:
+        model = await device.deploy(mldev.Graph.from_function(numpy.negative, info, info))
+        await model.infer(numpy.ones((1, 2), "float32"))
+
+asyncio.run(main())
+sys.exit("llvmlite" in sys.modules)
+"""
+
+
+def test_a_function_needs_no_compiler():
+    subprocess.run([sys.executable, "-c", WITHOUT_LLVM], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_child_forked_during_a_compilation_can_compile(rng, monkeypatch):
+    compiling, op, compile_ = threading.Event(), layers.convolution(rng, "int8"), compiler._compile
+
+    def announce(*arguments):
+        compiling.set()
+        return compile_(*arguments)
+
+    monkeypatch.setattr(compiler, "_compile", announce)
+    monkeypatch.setattr(compiler, "_engines", {})
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(load_graph, tflite.build(op))
+        compiling.wait()
+        child = multiprocessing.get_context("fork").Process(target=layers.check, args=(rng, op))
+        child.start()
+        loading.result()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_threads_and_run_sizes_share_nothing(rng):
-    """More run sizes than a layer keeps programs for, and results that outlive later runs."""
+    """Results also outlive later runs."""
     op = layers.convolution(rng, "int8 per channel", depthwise=True, most=30)
     model, cases = tflite.build(op), tflite.random_cases(rng, op.inputs[:1], 80)
     expected = [tflite.reference(model, case)[0] for case in cases]
@@ -42,7 +137,7 @@ def test_a_long_signal_is_not_written_out_whole(rng):
     """All its windows at once would take 330 MB."""
     x, weights = (rng.normal(size=(1, 1, size, 1)).astype("float32") for size in (160_000, 512))
     tracemalloc.start()
-    (result,) = Convolution2dQueueDescriptor().execute(x, weights)
+    (result,) = descriptors.Convolution2dQueueDescriptor().execute(x, weights)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     tflite.assert_same(result.ravel(), np.correlate(x.ravel(), weights.ravel()))

@@ -31,7 +31,7 @@ def test_against_litert(name, dtype):
 
 @pytest.mark.parametrize(("name", "dtype"), [x for x in DOCUMENTED if x[1] in ("float32", "int8")])
 def test_any_order_in_memory(name, dtype):
-    """Convolutions hand on views whose memory is not in C order."""
+    """A caller's arrays, and the views that a transposition hands on, need not be in C order."""
     rng = np.random.default_rng(0)
     for seed in range(3):
         trial = Trial(name, dtype, seed)

@@ -10,6 +10,9 @@ from support.tflite import Op, Tensor, constant
 INTEGER_FORMATS = ("int8", "int8 per channel", "uint8", "int16", "int16 with int32 sums")
 HYBRID_FORMATS = ("hybrid", "hybrid per channel")
 FORMATS = ("float32", *INTEGER_FORMATS, *HYBRID_FORMATS)
+TYPES = ["float32", "int8", "uint8", "int16"]
+# Depthwise options cannot ask for int32 sums, and LiteRT wants a scale for each hybrid channel.
+DEPTHWISE_FORMATS = [name for name in FORMATS if name not in ("int16 with int32 sums", "hybrid")]
 
 _INT32 = 2
 
@@ -42,7 +45,9 @@ def operands(rng, number_format, shapes, axis=0):
     dtype = "float32" if "hybrid" in number_format else number_format.split()[0]
     x = activations(rng, input_shape, dtype)
     if number_format == "float32":
-        weights = constant(rng.normal(0, 0.3, weight_shape), "float32")
+        # Long sums stay small too, so that an activation does not leave only their rounding errors.
+        spread = min(0.3, 50 * channels / math.prod(weight_shape))
+        weights = constant(rng.normal(0, spread, weight_shape), "float32")
     else:
         is_per_channel = "per channel" in number_format or dtype == "int16"
         scales = [random_scale(rng) for _ in range(channels if is_per_channel else 1)]
@@ -97,6 +102,10 @@ def convolution(rng, number_format, *, depthwise=False, groups=1, most=14, wides
     shapes = (batch, *size, inputs), weight_shape, (batch, *output_size, outputs)
     *tensors, y = operands(rng, number_format, shapes, 3 if depthwise else 0)
     return Op(name, tensors, [y], table, **options)
+
+
+def depthwise_convolution(rng, number_format, **settings):
+    return convolution(rng, number_format, depthwise=True, **settings)
 
 
 def transpose_convolution(rng, number_format):

@@ -46,6 +46,7 @@ def _compile(body: Callable[..., None], cpu: Cpu) -> Any:
     written = write_function(body, _NB_ARGUMENTS, cpu)
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(written))
+    module.verify()  # This raises, where LLVM's passes would abort the process.
     # Kernels are vectorized and unrolled as they are written, so a few quick passes do.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()

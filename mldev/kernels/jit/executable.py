@@ -20,7 +20,7 @@ from mldev.tensor import Array, TensorInfo
 # Samples go through the kernels in groups whose largest buffer has about this size. More would
 # fall out of the cache between kernels; fewer would share each load of weights among fewer rows.
 GROUP_BYTES = 128 << 10
-_LARGEST_GROUP = 32
+LARGEST_GROUP = 32
 # Tables grow with the tensors. Past this size they wait for the first run, as the arena does.
 _TABLES_AT_LOAD_BYTES = 4 << 20
 
@@ -75,7 +75,7 @@ class _Script:
         variables = [[one for one in buffers if one.constant is None] for buffers in used]
         uses = [ports[:nb_inputs], *variables, ports[nb_inputs:]]
         largest = max((buffer.size for buffers in uses for buffer in buffers), default=1)
-        group = min(max(GROUP_BYTES // largest, 1), _LARGEST_GROUP)
+        group = min(max(GROUP_BYTES // largest, 1), LARGEST_GROUP)
         places, self.arena_size = memory.lay_out([dict.fromkeys(one) for one in uses], group)
         for buffers in used:
             for buffer in buffers:

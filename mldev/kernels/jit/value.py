@@ -332,12 +332,12 @@ class Address:
         if indices.lanes == 1:
             offset: Value = indices.astype(np.int64) * dtype.itemsize
             return (self + offset).load(dtype)
-        a, b, c, d = self.load(dtype, 256).cut(4)
+        a, b, c, d = self.load(np.uint8, 256).cut(4)
         lower, upper = (
-            intrinsic("x86.avx512.vpermi2var.qi.512", dtype, 64, first, indices, second)
+            intrinsic("x86.avx512.vpermi2var.qi.512", np.uint8, 64, first, indices, second)
             for first, second in ((a, b), (c, d))
         )
-        return where(indices < 128, lower, upper)
+        return where(indices < 128, lower, upper).astype(dtype)
 
     def copy_from(self, source: "Address", size: Value) -> None:
         """C's `memcpy`."""

@@ -34,6 +34,10 @@ class Operator:
     rounding: Rounding = "litert"
     intermediates: tuple[TensorInfo, ...] = ()
 
+    def input(self, index: int) -> TensorInfo | None:
+        """None for an input that the file leaves out."""
+        return self.inputs[index] if index < len(self.inputs) else None
+
     def constant(self, index: int) -> Array | None:
         """The value of an input, in its declared shape, if it is known at load."""
         return self.constants[index] if index < len(self.constants) else None

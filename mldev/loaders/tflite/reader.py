@@ -5,6 +5,7 @@ count and index first. A bad offset still raises `struct.error`, `ValueError` or
 """
 
 import functools
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -63,7 +64,10 @@ class FileOperator:
         if self.name.startswith("CUSTOM"):
             return _vector(self._table, "CustomOptions").tobytes()
         kind, table = self._table.BuiltinOptionsType(), self._table.BuiltinOptions()
-        return circle.BuiltinOptions.BuiltinOptionsCreator(kind, table)
+        options = circle.BuiltinOptions.BuiltinOptionsCreator(kind, table)
+        if kind and table and (slot := _unknown_slot(table, options)) is not None:
+            raise UnsupportedError(f"an option that is newer than mldev's schema (field {slot})")
+        return options
 
 
 class ModelFile:
@@ -280,6 +284,25 @@ class ModelFile:
         return _vector(table, "Inputs").tolist(), _vector(table, "Outputs").tolist()
 
 
+def _unknown_slot(table: Any, options: Any) -> int | None:
+    """The first field of a table that `options`, as the schema read it, has no name for.
+
+    Ignoring one could change a result: LiteRT's `quant_spec` replaces a layer's arithmetic.
+    """
+    vtable = table.Pos - table.Get(flatbuffers.number_types.SOffsetTFlags, table.Pos)
+    nb_slots = table.Get(flatbuffers.number_types.VOffsetTFlags, vtable) // 2 - 2
+    nb_known = _nb_slots(type(options).__module__) if options else 0
+    return next((slot for slot in range(nb_known, nb_slots) if table.Offset(4 + 2 * slot)), None)
+
+
+@functools.cache
+def _nb_slots(module: str) -> int:
+    """Of a table in the schema. Deprecated fields have a slot too."""
+    builder = flatbuffers.Builder(0)
+    importlib.import_module(module).Start(builder)
+    return len(builder.current_vtable)
+
+
 def _item(table: Any, field: str, index: int) -> Any:
     if not 0 <= index < (length := getattr(table, f"{field}Length")()):
         raise ModelError(f"the file is damaged: it refers to item {index} of {length} {field}")
@@ -328,11 +351,11 @@ def _quantized(info: TensorInfo, table: Any) -> TensorInfo:
         return info
     if len(scales) not in (1, *info.shape):
         raise ModelError(f"tensor {info.name!r} ({info}) has {len(scales)} scales")
-    if (zero_points != zero_points[:1]).any():
-        raise UnsupportedError("per-channel zero points")
+    if (zero_points == zero_points[:1]).all():
+        zero_points = zero_points[:1]
     return info.replace(
         scale=scales,
-        zero_point=zero_points[0] if len(zero_points) else 0,
+        zero_point=zero_points if len(zero_points) else 0,
         # Biases in some widely used files name an axis of their weights.
         quantized_dimension=0 if info.rank == 1 else table.QuantizedDimension(),
     )

@@ -1,12 +1,10 @@
 """Convolutions, matrix products and pooling."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from mldev.descriptors.base import QueueDescriptor
 from mldev.descriptors.convolution import (
     Convolution2dQueueDescriptor,
     DepthwiseConvolution2dQueueDescriptor,
@@ -16,20 +14,14 @@ from mldev.descriptors.matmul import BatchMatMulQueueDescriptor, FullyConnectedQ
 from mldev.descriptors.pooling import Pooling2dQueueDescriptor
 from mldev.kernels.weighted import Rounding
 from mldev.loaders.tflite.operator import Operator, Translator
-from mldev.tensor import TensorInfo
+from mldev.loaders.tflite.operators.binding import Translation, option
 
 _PADDINGS = {0: "same", 1: "valid"}
 _INT32 = 2  # In the schema's TensorType.
 
-_Translation = tuple[QueueDescriptor, Sequence[int]]
-
-
-def _input(operator: Operator, index: int) -> TensorInfo | None:
-    return operator.inputs[index] if index < len(operator.inputs) else None
-
 
 def _with_bias(operator: Operator, data: int, bias: int) -> list[int]:
-    return [data, 1] if _input(operator, bias) is None else [data, 1, bias]
+    return [data, 1] if operator.input(bias) is None else [data, 1, bias]
 
 
 def _window(operator: Operator) -> dict[str, Any]:
@@ -47,15 +39,15 @@ def _window(operator: Operator) -> dict[str, Any]:
 
 def _fixed_point_rounding(operator: Operator, data: int, bias: int) -> Rounding:
     """The type of the sums picks the rule. For int16 it is the bias's, or else an option's."""
-    data_info, bias_info = _input(operator, data), _input(operator, bias)
+    data_info, bias_info = operator.input(data), operator.input(bias)
     if data_info is None or data_info.dtype != np.int16:
         return "double"
     if bias_info is not None:
         return "double" if bias_info.dtype == np.int32 else "wide"
-    return "double" if getattr(operator.options, "quantizedBiasType", 0) == _INT32 else "wide"
+    return "double" if option(operator, "quantizedBiasType") == _INT32 else "wide"
 
 
-def _convolution(kind: type[Convolution2dQueueDescriptor], operator: Operator) -> _Translation:
+def _convolution(kind: type[Convolution2dQueueDescriptor], operator: Operator) -> Translation:
     # The depth multiplier follows from the shapes. LiteRT, too, ignores the option.
     descriptor = kind(
         **_window(operator),
@@ -65,8 +57,8 @@ def _convolution(kind: type[Convolution2dQueueDescriptor], operator: Operator) -
     return descriptor, _with_bias(operator, 0, 2)
 
 
-def _transpose_convolution(operator: Operator) -> _Translation:
-    constant, data, weights = operator.constant(0), _input(operator, 2), _input(operator, 1)
+def _transpose_convolution(operator: Operator) -> Translation:
+    constant, data, weights = operator.constant(0), operator.input(2), operator.input(1)
     shape = operator.outputs[0].shape if constant is None else tuple(constant.ravel().tolist())
     if data and weights and shape[:1] + shape[3:] != data.shape[:1] + weights.shape[:1]:
         operator.unsupported(
@@ -81,30 +73,30 @@ def _transpose_convolution(operator: Operator) -> _Translation:
     return descriptor, _with_bias(operator, 2, 3) + [0] * (constant is None)
 
 
-def _fully_connected(operator: Operator) -> _Translation:
-    options, weights = operator.options, _input(operator, 1)
-    if getattr(options, "weightsFormat", 0):
+def _fully_connected(operator: Operator) -> Translation:
+    weights = operator.input(1)
+    if option(operator, "weightsFormat"):
         operator.unsupported("shuffled weights")
     is_fixed_point = operator.rounding == "tflm" or (weights and weights.dtype == np.int16)
     descriptor = FullyConnectedQueueDescriptor(
         activation=operator.activation,
-        keep_num_dims=getattr(options, "keepNumDims", False),
-        asymmetric_quantize_inputs=getattr(options, "asymmetricQuantizeInputs", False),
+        keep_num_dims=option(operator, "keepNumDims", False),
+        asymmetric_quantize_inputs=option(operator, "asymmetricQuantizeInputs", False),
         rounding=_fixed_point_rounding(operator, 0, 2) if is_fixed_point else "float",
     )
     return descriptor, _with_bias(operator, 0, 2)
 
 
-def _batch_matmul(operator: Operator) -> _Translation:
+def _batch_matmul(operator: Operator) -> Translation:
     descriptor = BatchMatMulQueueDescriptor(
-        transpose_x=getattr(operator.options, "adjointLhs", False),
-        transpose_y=getattr(operator.options, "adjointRhs", False),
-        asymmetric_quantize_inputs=getattr(operator.options, "asymmetricQuantizeInputs", False),
+        transpose_x=option(operator, "adjointLhs", False),
+        transpose_y=option(operator, "adjointRhs", False),
+        asymmetric_quantize_inputs=option(operator, "asymmetricQuantizeInputs", False),
     )
     return descriptor, [0, 1]
 
 
-def _pool(pool_type: Literal["max", "average"], operator: Operator) -> _Translation:
+def _pool(pool_type: Literal["max", "average"], operator: Operator) -> Translation:
     descriptor = Pooling2dQueueDescriptor(
         **_window(operator),
         pool_type=pool_type,

@@ -1,0 +1,120 @@
+"""No shape, option or damage makes generated code leave its buffers, on vectors of any width.
+
+A failure here is a crash of the process.
+"""
+
+import platform
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mldev.errors import ValidationError
+from mldev.kernels.jit import cpu
+from mldev.kernels.jit.executable import Executable
+from mldev.kernels.jit.view import Axis
+from mldev.tensor import TensorInfo
+from support import layers, tflite
+from support.damage import damage, sound_models
+from support.guards import guarded_memory, runs_within_guards
+from support.operators.oracles import MAKERS, Trial
+from support.operators.table import documented_types
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+
+# LLVM's name for each, and the features that tell them apart.
+PROCESSORS = {
+    "x86_64": {
+        "x86-64": ["sse2"],
+        "x86-64-v3": ["avx2", "fma"],
+        "x86-64-v4": ["avx512bw"],
+        "alderlake": ["avx2", "avxvnni"],
+    },
+    "aarch64": {"cortex-a53": ["neon"]},
+}.get(platform.machine(), {})
+
+
+@pytest.fixture(params=["host", *PROCESSORS])
+def processor(request, monkeypatch):
+    """Generate code for this processor, or for an older one whose code it can run."""
+    if features := PROCESSORS.get(request.param):
+        if not all(map(cpu.host().has, features)):
+            pytest.skip(f"needs {features}")
+        older = cpu.Cpu(request.param, frozenset(f"+{feature}" for feature in features))
+        monkeypatch.setattr(cpu, "host", lambda: older)
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("number_format", layers.FORMATS)
+def test_layers_equal_litert(rng, number_format):
+    for widest in 3, 20, 70:
+        ops = [
+            layers.convolution(rng, number_format, most=8, widest=widest),
+            layers.transpose_convolution(rng, number_format),
+            layers.fully_connected(rng, number_format, most=widest),
+        ]
+        if number_format in layers.DEPTHWISE_FORMATS:
+            ops.append(layers.depthwise_convolution(rng, number_format, most=8, widest=widest))
+            ops.append(layers.convolution(rng, number_format, groups=2, most=8, widest=widest))
+        if number_format in layers.TYPES:
+            ops += [
+                layers.pool(rng, f"{kind}_POOL_2D", number_format) for kind in ("MAX", "AVERAGE")
+            ]
+        if number_format in layers.HYBRID_FORMATS:
+            # LiteRT sums this one in floats, and a clamp would leave little but its errors.
+            ops[1].fields["fusedActivationFunction"] = tflite.NONE
+        with guarded_memory():
+            for op in ops:
+                layers.check(rng, op)
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
+def test_operators_equal_litert(dtype):
+    for name, types in documented_types().items():
+        if name in MAKERS and dtype in types:
+            trial = Trial(name, dtype, seed=1)
+            with guarded_memory():
+                tflite.assert_matches(trial.declare_shapes(), trial.cases, oracle=trial.oracle)
+
+
+def test_damaged_files(rng):
+    outcomes = [
+        runs_within_guards(damage(rng, model)) for model in sound_models() for _ in range(5)
+    ]
+    assert 0.05 < np.mean(outcomes) < 0.95
+
+
+@pytest.mark.parametrize(
+    ("axis", "start"),
+    [(Axis(9, 4), 0), (Axis(8, 4), 1), (Axis(8, -4), 24), (Axis(2, 4, np.array([0, 8])), 0)],
+    ids=["length", "start", "stride", "table"],
+)
+def test_a_view_that_reaches_past_its_buffer_is_refused(axis, start):
+    with pytest.raises(ValidationError, match=r"reach bytes -?\d+ to \d+ of 32"):
+        Executable(lambda _, views: [views[0].with_axes([axis], start).copy()], [TensorInfo([8])])
+
+
+def test_an_array_of_another_size_is_refused():
+    kernel = Executable(lambda _, views: [views[0].copy()], [TensorInfo([8])])
+    with pytest.raises(ValueError, match="broadcast"):
+        kernel(np.zeros((2, 7), np.float32))
+
+
+UNCHECKED = """
+import numpy, mldev, support.guards
+from mldev.kernels.jit import calls, executable, view
+
+calls.Call._require = lambda *_: None
+with support.guards.guarded_memory():
+    too_long = lambda _, views: [views[0].with_axes([view.Axis(100, 4)]).copy()]
+    executable.Executable(too_long, [mldev.TensorInfo([8])])(numpy.zeros((3, 8), "float32"))
+"""
+
+
+def test_the_guards_catch_what_the_check_refuses():
+    result = subprocess.run([sys.executable, "-c", UNCHECKED], cwd=Path(layers.__file__).parents[1])
+    assert -result.returncode in (signal.SIGSEGV, signal.SIGBUS)
