@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mldev.core.lifecycle import DeviceState, ModelState
     from mldev.core.op import Op, OpStatus
     from mldev.core.stats import Stats
-    from mldev.core.timeline import Timeline
+    from mldev.timeline import Timeline
     from mldev.descriptors import QueueDescriptor, WorkloadInfo
     from mldev.device.device import Device
     from mldev.device.info import DeviceInfo, IOInfo, IOLayout, Limits, ModelInfo
@@ -40,7 +40,7 @@ _HOMES = {
     "core.lifecycle": "DeviceState ModelState",
     "core.op": "Op OpStatus",
     "core.stats": "Stats",
-    "core.timeline": "Timeline",
+    "timeline": "Timeline",
     "descriptors": "QueueDescriptor WorkloadInfo",
     "device.device": "Device",
     "device.info": "DeviceInfo IOInfo IOLayout Limits ModelInfo",

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from mldev.arguments import nanoseconds
-from mldev.core.timeline import Timeline
+from mldev.timeline import Timeline
 from mldev.core.work import Columns, Run
 from mldev.errors import ModelError, StateError, ValidationError
 from mldev.faults import (

@@ -16,7 +16,7 @@ from mldev.core.stats import Counters
 from mldev.core.work import ModelSlot
 from mldev.device.info import DeviceInfo, IOLayout, ModelInfo, io_info
 from mldev.device.model import Model
-from mldev.device.runtime import Runtime
+from mldev.device.driver import Runtime
 from mldev.errors import ModelError, StateError, ValidationError
 from mldev.graph import Graph
 from mldev.timing import Timing

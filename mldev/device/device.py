@@ -15,16 +15,16 @@ from mldev.core.lifecycle import RUNNING, DeviceState
 from mldev.core.op import Op
 from mldev.core.scheduler import Scheduler
 from mldev.core.stats import Counters, Stats, total
-from mldev.core.timeline import Timeline
+from mldev.timeline import Timeline
 from mldev.core.work import Engine
 from mldev.device import blas, xstats
 from mldev.device.catalog import Catalog, LoadSettings
 from mldev.device.info import DeviceInfo, Limits, device_info
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
-from mldev.device.runtime import Runtime
+from mldev.device.driver import Runtime
 from mldev.device.selftest import run_selftest
-from mldev.device.threads import off_loop
+from mldev.engines.threads import off_loop
 from mldev.errors import ErrorCode, StateError, ValidationError
 from mldev.faults import Fault, FiredFault
 from mldev.graph import Graph

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks
 
 if TYPE_CHECKING:
-    from mldev.device.runtime import Runtime
+    from mldev.device.driver import Runtime
 
 _SPIN_NS = 1_000_000_000
 _SPIN_POLLS = 100

@@ -12,13 +12,13 @@ import anyio
 
 from mldev.core.work import Engine, Run
 from mldev.device import blas
-from mldev.device.execution import Executor, Outcome, finish_now, take_inputs
-from mldev.device.threads import EngineThread
+from mldev.engines.program import Executor, Outcome, finish_now, take_inputs
+from mldev.engines.threads import EngineThread
 from mldev.device.waiters import Waiters, resolve
 from mldev.errors import ErrorCode, OpError, StateError
 
 if TYPE_CHECKING:
-    from mldev.device.runtime import Runtime
+    from mldev.device.driver import Runtime
 
 MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
 _MAX_CATCH_UP_NS = 50_000_000  # How far modelled time may trail a stalled event loop.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from mldev.device.catalog import Catalog
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
-from mldev.device.runtime import Runtime
+from mldev.device.driver import Runtime
 from mldev.errors import ValidationError
 
 

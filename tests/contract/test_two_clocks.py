@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import mldev
 from mldev import faults, harness
-from mldev.core.timeline import DepthEvent, RunEvent
+from mldev.timeline import DepthEvent, RunEvent
 from mldev.harness.report.summary import summarize
 from mldev.harness.runners.heap import HeapDriver
 from mldev.harness.runners.live import LiveDriver
 from mldev.harness.runners.models import GraphCache, load_models
-from mldev.harness.runners.traffic import Traffic
+from mldev.harness.runners.client import Traffic
 from mldev.harness.scenario.reader import BUILT_IN
 from mldev.timing import Linear
 from support.scenarios import EXAMPLES

@@ -128,7 +128,7 @@ async def test_a_stop_wakes_a_map_whose_source_is_idle(device, qp):
 
 
 async def test_large_ops_are_read_ahead_within_a_byte_budget(device, qp, monkeypatch):
-    monkeypatch.setattr("mldev.device.stream.READ_AHEAD_BYTES", 64)
+    monkeypatch.setattr("mldev.device.mapping.READ_AHEAD_BYTES", 64)
     gate = Gate()
     results = qp.map(ops_of(await device.deploy(gate.graph), range(20)))
     first = asyncio.ensure_future(anext(results))

@@ -14,12 +14,12 @@ from typing import Any
 from mldev.core.injector import Injector
 from mldev.core.queues import Queue, Ring
 from mldev.core.scheduler import Scheduler
-from mldev.core.timeline import Timeline
+from mldev.timeline import Timeline
 from mldev.core.work import NEVER, Engine, Form, Verdict
 from mldev.errors import ErrorCode
 from mldev.faults import InjectedCrash
 from mldev.harness.runners.models import Loaded
-from mldev.harness.runners.traffic import Client, Request, Traffic
+from mldev.harness.runners.client import Client, Request, Traffic
 from mldev.harness.scenario.fields import to_ns
 
 _NO_MODEL: Any = None

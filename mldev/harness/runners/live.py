@@ -14,7 +14,7 @@ import numpy as np
 from mldev.clock.nanoseconds import Clock
 from mldev.core.op import Op
 from mldev.core.queues import Queue
-from mldev.core.timeline import Timeline
+from mldev.timeline import Timeline
 from mldev.core.work import NEVER, Run, Span
 from mldev.device.device import Device
 from mldev.device.model import Model
@@ -24,7 +24,7 @@ from mldev.errors import ErrorCode, OpError, StateError
 from mldev.faults import InjectedCrash
 from mldev.harness.runners.cases import Case, agrees, make_cases
 from mldev.harness.runners.models import Loaded
-from mldev.harness.runners.traffic import Client, Request, Traffic
+from mldev.harness.runners.client import Client, Request, Traffic
 from mldev.harness.scenario.fields import NS
 from mldev.harness.scenario.reader import placed
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from mldev.core.timeline import Timeline
+from mldev.timeline import Timeline
 from mldev.harness.report.figures import Report
 from mldev.harness.report.overload import with_overloads
 from mldev.harness.report.recorder import Recorder
@@ -13,7 +13,7 @@ from mldev.harness.report.summary import summarize
 from mldev.harness.runners.heap import HeapDriver
 from mldev.harness.runners.live import run_in_real_time
 from mldev.harness.runners.models import GraphCache, load_models
-from mldev.harness.runners.traffic import Traffic
+from mldev.harness.runners.client import Traffic
 from mldev.harness.scenario.reader import as_scenario
 from mldev.harness.scenario.specs import Scenario
 

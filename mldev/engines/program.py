@@ -12,7 +12,7 @@ import numpy as np
 
 from mldev.core.work import Columns, Run, Verdict
 from mldev.device.intake import LARGE_BYTES
-from mldev.device.packing import Packing
+from mldev.engines.packing import Packing
 from mldev.errors import ErrorCode, OpError
 from mldev.graph import Graph
 from mldev.tensor import Array, TensorInfo

@@ -16,7 +16,7 @@ from mldev.core.lifecycle import DeviceState
 from mldev.core.op import NOT_PROCESSED, Op
 from mldev.core.queues import Ring
 from mldev.device.intake import stage, unstage
-from mldev.device.runtime import Runtime
+from mldev.device.driver import Runtime
 from mldev.device.waiters import Admission, Waiters, require_configured
 from mldev.device.workers import MAX_HOLD_NS
 from mldev.errors import StateError
