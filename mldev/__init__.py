@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from mldev.core.injector import Injection
     from mldev.core.lifecycle import DeviceState, ModelState
     from mldev.core.op import Op, OpStatus
-    from mldev.core.stats import Stats
-    from mldev.timeline import Timeline
     from mldev.descriptors import QueueDescriptor, WorkloadInfo
     from mldev.device.device import Device
     from mldev.device.info import DeviceInfo, IOInfo, IOLayout, Limits, ModelInfo
     from mldev.device.model import Model
     from mldev.device.queue_pair import QueuePair
+    from mldev.device.session import Session
+    from mldev.device.statistics import Histogram, ModelStats, Stats
     from mldev.errors import (
         ErrorCode,
         MLDevError,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     )
     from mldev.graph import Graph, GraphBuilder, GraphTensor, TraceRecord
     from mldev.tensor import TensorInfo
+    from mldev.timeline import Timeline
 
     __version__: str
 
@@ -39,7 +40,8 @@ _HOMES = {
     "core.injector": "Injection",
     "core.lifecycle": "DeviceState ModelState",
     "core.op": "Op OpStatus",
-    "core.stats": "Stats",
+    "device.session": "Session",
+    "device.statistics": "Histogram ModelStats Stats",
     "timeline": "Timeline",
     "descriptors": "QueueDescriptor WorkloadInfo",
     "device.device": "Device",
@@ -62,6 +64,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphTensor",
+    "Histogram",
     "IOInfo",
     "IOLayout",
     "IOType",
@@ -72,12 +75,14 @@ __all__ = [
     "ModelError",
     "ModelInfo",
     "ModelState",
+    "ModelStats",
     "Op",
     "OpError",
     "OpStatus",
     "QueueDescriptor",
     "QueueFull",
     "QueuePair",
+    "Session",
     "SpinError",
     "StateError",
     "Stats",

@@ -1,100 +1,21 @@
-"""A bounded record of what a device did, and its export as a Chrome trace for Perfetto."""
+"""A device's record of events, as a Chrome trace for Perfetto."""
 
 import json
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from mldev.core.op import Op
-from mldev.core.queues import Queue
-from mldev.core.work import Run
+from mldev.core.events import DepthEvent, EventLog, FaultEvent, OpEvent, RunEvent, TransferEvent
 from mldev.files.outputs import atomic_write
 
-DEFAULT_MAX_EVENTS = 200_000
 FORMAT_VERSION = 1
 
 _ENGINES_PID = 1
+_LINK_TIDS = {"in": 1, "out": 2}
 
 
-class OpEvent(NamedTuple):
-    """One collected op. `outcome` is "SUCCESS" or the error code. Times are nanoseconds."""
-
-    queue: str
-    sequence: int
-    model: str
-    nb_batches: int
-    outcome: str
-    enqueued: int
-    started: int | None
-    completed: int
-    collected: int
-
-
-class RunEvent(NamedTuple):
-    engine: int
-    model: str
-    nb_ops: int
-    nb_batches: int
-    started: int
-    ended: int
-
-
-class DepthEvent(NamedTuple):
-    queue: str
-    time: int
-    in_flight: int
-
-
-class FaultEvent(NamedTuple):
-    kind: str
-    model: str | None
-    engine: int | None
-    time: int
-
-
-class Timeline:
-    """The newest `max_events` events, in the order in which they were recorded."""
-
-    def __init__(self, max_events: int = DEFAULT_MAX_EVENTS) -> None:
-        self.events: deque[OpEvent | RunEvent | DepthEvent | FaultEvent] = deque(maxlen=max_events)
-        self._recorded = 0
-
-    @property
-    def dropped(self) -> int:
-        """How many old events have made way for newer ones."""
-        return self._recorded - len(self.events)
-
-    def _add(self, event: OpEvent | RunEvent | DepthEvent | FaultEvent) -> None:
-        self._recorded += 1
-        self.events.append(event)
-
-    def record_depth(self, queue: Queue, now: int) -> None:
-        self._add(DepthEvent(queue.name, now, queue.in_flight))
-
-    def record_run(self, run: Run, now: int) -> None:
-        engine, model = run.engine.index, run.model.name
-        self._add(RunEvent(engine, model, len(run.ops), run.nb_batches, run.started, now))
-
-    def record_fault(self, kind: str, model: str | None, engine: int | None, now: int) -> None:
-        self._add(FaultEvent(kind, model, engine, now))
-
-    def record_ops(self, queue: Queue, ops: Sequence[Op], now: int) -> None:
-        for op in ops:
-            self._add(
-                OpEvent(
-                    queue.name,
-                    op._sequence,
-                    op._verdict.form.model.name,
-                    op._verdict.nb_batches,
-                    "SUCCESS" if op.error is None else op.error.code.name,
-                    op._enqueued,
-                    op._span.started if op._span else None,
-                    (op._span and op._span.ended) or 0,
-                    now,
-                )
-            )
-        self.record_depth(queue, now)
+class Timeline(EventLog):
+    """The newest `max_events` events of a device: its ops, runs, transfers, depths and faults."""
 
     def chrome_trace(self) -> dict[str, Any]:
         """The trace as JSON values: a thread for each engine, and a process for each queue."""
@@ -121,6 +42,13 @@ class Timeline:
         for name, pid in pids.items():
             yield _event("M", "process_name", 0, pid, args={"name": name})
             yield _event("M", "thread_name", 0, pid, args={"name": name})
+        links_pid = _ENGINES_PID + 1 + len(pids)
+        if links := {event.link for event in self.events if isinstance(event, TransferEvent)}:
+            yield _event("M", "process_name", 0, links_pid, args={"name": "links"})
+            for link in sorted(links):
+                yield _event(
+                    "M", "thread_name", 0, links_pid, _LINK_TIDS[link], args={"name": link}
+                )
         for event in self.events:
             match event:
                 case RunEvent(engine, model, nb_ops, nb_batches, started, ended):
@@ -129,6 +57,9 @@ class Timeline:
                     yield _event(
                         "X", model, started, *place, dur=(ended - started) / 1e3, args=size
                     )
+                case TransferEvent(link, model, sequence, started, ended):
+                    place, took = (links_pid, _LINK_TIDS[link]), (ended - started) / 1e3
+                    yield _event("X", model, started, *place, dur=took, args={"op": sequence})
                 case FaultEvent(kind, model, engine, time):
                     place = _ENGINES_PID, _tid(engine)
                     yield _event("i", kind, time, *place, s="t", args={"model": model})
@@ -150,10 +81,15 @@ def _op_slices(op: OpEvent, pid: int) -> Iterator[dict[str, Any]]:
     """Ops of a queue overlap without nesting, so they are async slices, one id an op."""
     identity: dict[str, Any] = {"cat": "op", "id2": {"local": hex(op.sequence)}}
     details = {"model": op.model, "batches": op.nb_batches, "outcome": op.outcome}
+    details |= {"length": op.length, "priority": op.priority, "dropped": op.dropped}
+    ready = op.enqueued if op.ready is None else op.ready
+    ran = op.completed if op.ran is None else op.ran
     yield _event("b", "op", op.enqueued, pid, args=details, **identity)
     for name, begin, end in (
-        ("waiting", op.enqueued, op.completed if op.started is None else op.started),
-        ("running", op.started, op.completed),
+        ("on the way in", None if ready == op.enqueued else op.enqueued, ready),
+        ("waiting", ready, op.completed if op.started is None else op.started),
+        ("running", op.started, ran),
+        ("on the way out", None if ran == op.completed else ran, op.completed),
         ("uncollected", op.completed, op.collected),
     ):
         if begin is not None:

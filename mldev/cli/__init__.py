@@ -14,6 +14,7 @@ import typer
 import mldev
 from mldev.cli.output import print_error
 from mldev.cli.signals import INTERRUPTED, Interruption
+from mldev.core import is_compiled
 from mldev.errors import MLDevError
 
 COMMANDS = ("demo", "info", "run", "trace", "compare", "test", "load", "plan", "profile")
@@ -104,7 +105,7 @@ def _application(command: str) -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"mldev {mldev.__version__}")
+        print(f"mldev {mldev.__version__} ({'compiled' if is_compiled() else 'not compiled'})")
         raise typer.Exit
 
 

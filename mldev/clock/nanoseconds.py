@@ -3,23 +3,33 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextvars import Context
 
 from mldev.clock.virtual import VirtualLoop
 
 
 class Clock:
+    """Real time is `perf_counter`: before Python 3.13, Windows' `monotonic` ticks every 15.6 ms."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.virtual = loop if isinstance(loop, VirtualLoop) else None
-        self.now: Callable[[], int] = self.virtual.time_ns if self.virtual else time.monotonic_ns
+        self.now: Callable[[], int] = self.virtual.time_ns if self.virtual else time.perf_counter_ns
+        sources = {
+            time.get_clock_info(name).implementation for name in ("monotonic", "perf_counter")
+        }
+        is_one_clock = self.virtual or len(sources) == 1
+        self._offset = 0 if is_one_clock else time.monotonic_ns() - self.now()
         # uvloop shows the monotonic clock in whole milliseconds, too coarse to pace runs by.
         self._tick = 1 if isinstance(loop, asyncio.BaseEventLoop) else 1_000_000
 
     def loop_time(self, ns: int) -> float:
         """What `loop.time()` shows at that moment."""
+        ns += self._offset
         return (ns - ns % self._tick) / 1e9
 
     def call_at(self, when: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
         if self.virtual:
             return self.virtual.call_at_ns(when, callback)
-        return self.loop.call_later(max(when - self.now(), self._tick) / 1e9, callback)
+        delay = max(when - self.now(), self._tick) / 1e9
+        return self.loop.call_later(delay, callback, context=Context())

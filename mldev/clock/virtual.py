@@ -12,10 +12,12 @@ import selectors
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, TypeVar, TypeVarTuple
 
 from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks
+from mldev.clock.thread_calls import ThreadCalls
 from mldev.errors import StateError, ValidationError
 
 __all__ = ["DeadlockError", "SpinError", "VirtualLoop", "new_virtual_loop", "simulate"]
@@ -27,6 +29,8 @@ _Events = list[tuple[selectors.SelectorKey, int]]
 # Tasks that wait for one another are probably working, and tasks that only yield probably are not.
 _WAITING_TURN = 1 / 25
 _HELD_WARNING_SECONDS = 30.0
+# How many turns the tasks that a device has woken get before the instant's other timers fire.
+_SETTLING_TURNS = 32
 
 
 class _Selector(selectors.DefaultSelector):
@@ -58,12 +62,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._cancellations = 0
         self._turns = 0.0
         self._turn_weight = 1.0
-        self._thread_calls = 0
-        self._anyio_limiter: Any = None
+        self._settling = 0
+        self._thread_calls = ThreadCalls()
         self._older_threads = set(threading.enumerate())
         self._io = _Selector()
         self._io.turn = self._turn
         super().__init__(self._io)
+        self._default_executor: ThreadPoolExecutor | None = None
 
     def time(self) -> float:
         return self._now_ns / 1_000_000_000
@@ -82,9 +87,20 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         *args: *Args,
         context: contextvars.Context | None = None,
     ) -> asyncio.TimerHandle:
-        self._check_closed()  # type: ignore[attr-defined]
         timer = asyncio.TimerHandle(when_ns / 1_000_000_000, callback, args, self, context)
-        heapq.heappush(self._timers, (when_ns, next(self._order), timer))
+        return self._set(timer, when_ns, next(self._order))
+
+    def call_first_at_ns(self, when_ns: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
+        """For a device: it fires, and the tasks that it wakes run, before timers that tie with it.
+
+        So a program sees the order of events that the scheduler defines.
+        """
+        timer = asyncio.TimerHandle(when_ns / 1e9, callback, (), self, contextvars.Context())
+        return self._set(timer, when_ns, next(self._order) - sys.maxsize)
+
+    def _set(self, timer: asyncio.TimerHandle, when_ns: int, order: int) -> asyncio.TimerHandle:
+        self._check_closed()  # type: ignore[attr-defined]
+        heapq.heappush(self._timers, (when_ns, order, timer))
         return timer
 
     def call_at(
@@ -124,21 +140,36 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_in_executor(
         self, executor: Any, func: Callable[[*Args], T], *args: *Args
     ) -> asyncio.Future[T]:
-        future = super().run_in_executor(executor, func, *args)
-        self._thread_calls += 1
-        future.add_done_callback(self._end_thread_call)
+        if executor is None:
+            self._check_default_executor()  # type: ignore[attr-defined]
+            executor = self._default_executor = self._default_executor or ThreadPoolExecutor()
+        marked: Any = self._thread_calls.marked(executor, func)
+        future: asyncio.Future[T] = super().run_in_executor(executor, marked, *args)
+        self._thread_calls.add(executor, future)
+        future.add_done_callback(lambda _: self.note_progress())
         return future
 
-    def _end_thread_call(self, _: object = None) -> None:
-        self._thread_calls -= 1
-        self.note_progress()
+    def call_soon_threadsafe(
+        self,
+        callback: Callable[[*Args], object],
+        *args: *Args,
+        context: contextvars.Context | None = None,
+    ) -> asyncio.Handle:
+        traced: Any = self._thread_calls.traced(callback)
+        return super().call_soon_threadsafe(traced, *args, context=context)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **options)
+        self._thread_calls.note_task(task)
+        return task
 
     async def shutdown_default_executor(self, *args: Any, **kwargs: Any) -> None:
-        self._thread_calls += 1
+        over = self.create_future()
+        self._thread_calls.add(None, over)
         try:
             await super().shutdown_default_executor(*args, **kwargs)
         finally:
-            self._end_thread_call()
+            over.set_result(None)
 
     def run_until_complete(self, future: Awaitable[T]) -> T:  # type: ignore[override]
         """As in asyncio. After a deadlock or a spin, `future` is cancelled and may clean up."""
@@ -168,7 +199,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         ready = self._ready  # type: ignore[attr-defined]
         if not idle or events or (timers and timers[0][0] <= self._now_ns):
             self._count_turn()
-        elif self._in_thread_call():
+        elif self._thread_calls.hold_the_clock():
             return self._wait_for_threads()
         elif ready:  # A thread added a callback just now.
             return events
@@ -178,8 +209,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         else:
             return self._wait_for_outside()
 
-        while timers and timers[0][0] <= self._now_ns:
-            ready.append(heapq.heappop(timers)[2])
+        self._settling = 0 if idle else max(self._settling - 1, 0)
+        while timers and timers[0][0] <= self._now_ns and (timers[0][1] < 0 or not self._settling):
+            _, order, timer = heapq.heappop(timers)
+            ready.append(timer)
+            if order < 0:
+                self._settling = _SETTLING_TURNS
         return events
 
     def _count_turn(self) -> None:
@@ -187,18 +222,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turn_weight = 1.0
         if self._turns > self.spin_limit:
             self._turns = 0.0
-            if not self._in_thread_call():
+            if not self._thread_calls.hold_the_clock():
                 raise SpinError(
                     f"the virtual clock is stuck at {self.time():g} s, because a task keeps "
                     "yielding without waiting for anything. In a polling loop, replace "
                     "`await asyncio.sleep(0)` with `await device.poll()`.\n" + describe_tasks(self)
                 )
-
-    def _in_thread_call(self) -> bool:
-        if self._anyio_limiter is None and "anyio" in sys.modules:
-            self._anyio_limiter = contextvars.Context().run(_anyio_thread_limiter)
-        limiter = self._anyio_limiter
-        return self._thread_calls > 0 or (limiter is not None and limiter.borrowed_tokens > 0)
 
     def _wait_for_threads(self) -> _Events:
         self._turns = 0.0
@@ -222,15 +251,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             f"deadlock at {self.time():g} s of virtual time: every task is waiting and no timer "
             "is set.\n" + describe_tasks(self)
         )
-
-
-def _anyio_thread_limiter() -> Any:
-    from anyio.to_thread import current_default_thread_limiter
-
-    # Anyio asks sniffio, where it is installed, and sniffio knows asyncio only inside a task.
-    if sniffio := sys.modules.get("sniffio"):
-        sniffio.current_async_library_cvar.set("asyncio")
-    return current_default_thread_limiter()
 
 
 def new_virtual_loop() -> VirtualLoop:

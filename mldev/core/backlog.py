@@ -1,159 +1,270 @@
-"""The waiting ops, and the rules for which of them run next."""
+"""The ops that wait for an engine, and the rules for which of them run next.
 
-import math
-from bisect import bisect_left
-from collections import deque
-from collections.abc import Iterator
-from operator import attrgetter
+Ops that may share a run are a cohort, and a cohort's ops from one queue are a lane. A lane that
+is found unable to run is parked with whatever it waits for, so no step ever looks at it again
+until then. That keeps the cost of a step apart from the number of ops, models and queues.
+"""
 
+from __future__ import annotations
+
+from mldev.core.agenda import Agenda
+from mldev.core.heap import Entry, Heap, Proxy
 from mldev.core.lifecycle import ModelState
-from mldev.core.op import Op
+from mldev.core.limits import MAX_PRIORITY, NEVER
+from mldev.core.models import Form
+from mldev.core.op import Line, Op
 from mldev.core.queues import Queue
-from mldev.core.work import NEVER, Form, Run
+from mldev.core.runs import Engines, Run
 
-_sequence_of = attrgetter("_sequence")
+_STOPPING = ModelState.STOPPING
+
+
+class Cohort(Entry):
+    """Ops of one model, merge key, bucket and priority. It stands in the agenda while held."""
+
+    def __init__(self, form: Form, padded: int) -> None:
+        Entry.__init__(self)
+        self.model = model = form.model
+        self._alone = form.merge_key is None
+        self.lanes: dict[Queue, Lane] = {}
+        self.company = Heap()  # The lanes with ops, the next to be asked for company first.
+        self.nb_lanes = self.nb_batches = self.length = 0
+        self.held: list[Lane] = []
+        self.hold_until = NEVER  # The earliest of its ops', or earlier if `hold_is_stale`.
+        self.hold_is_stale = False
+        self._least_length = max(padded * model.min_batches, 1)
+
+    def merges(self) -> bool:
+        return self.model.merge and not self._alone
+
+    def is_full(self, nb_batches: int, length: int) -> bool:
+        """Whether a run of this size has no room for another of its ops."""
+        model = self.model
+        return (
+            nb_batches + model.min_batches > model.max_batches
+            or length + self._least_length > model.max_total_length
+        )
+
+    def is_held(self, now: int) -> bool:
+        """Whether its ops still wait for company."""
+        model = self.model
+        if not (model.max_wait and self.merges()) or self.is_full(self.nb_batches, self.length):
+            return False
+        if self.hold_is_stale and self.hold_until <= now:
+            self.hold_until, self.hold_is_stale = NEVER, False
+            for lane in self.lanes.values():
+                for op in lane.ops():
+                    self.hold_until = min(self.hold_until, op._hold_until)
+        return self.hold_until > now
+
+
+class Lane(Line):
+    def __init__(self, queue: Queue, cohort: Cohort) -> None:
+        Line.__init__(self)
+        self.queue = queue
+        self.cohort = cohort
+        self.place = Proxy(self)  # In its cohort's company.
+        self.parked = False
 
 
 class Backlog:
-    """Ops wait in lanes, one for each queue and form, so a step costs by lanes, not by ops."""
+    def __init__(self, agenda: Agenda, engines: Engines) -> None:
+        self._agenda = agenda
+        self._engines = engines
+        self._rotation = Heap()  # Queues by priority, and then by whose turn it is.
+        self._tickets = 0
+        self._draining = False
+        self._held: dict[Cohort, None] = {}
+        self._pinned: list[Lane] = []  # Lanes that wait for an engine of their own.
 
-    def __init__(self) -> None:
-        self.forms: dict[Form, None] = {}  # Those with waiting ops.
-        self.draining = False  # Nothing waits for company.
-        self.held_until = NEVER  # When a form that `choose` passed over stops waiting.
-        self._rotation: deque[Queue] = deque()  # Queues with waiting ops; the first has the turn.
+    def may_have_work(self) -> bool:
+        return self._rotation.first is not None
 
-    def __iter__(self) -> Iterator[deque[Op]]:
-        return (lane for form in self.forms for lane in form.lanes.values())
+    def add(self, op: Op, now: int) -> None:
+        form, queue = op._form, op._outlet.queue
+        model = form.model
+        padded = model.padded(op._length) if model.buckets else -1
+        lane = self._lane(form, queue, padded)
+        cohort = lane.cohort
+        hold_until = self._hold_until(op, padded, now) if model.max_wait else now
+        op._await_engine(now, form.nb_batches * max(padded, op._length), hold_until)
+        lane.append(op)
+        cohort.nb_batches += form.nb_batches
+        cohort.length += op._counted_length
+        cohort.hold_until = min(cohort.hold_until, hold_until)
+        if lane.size == 1:
+            cohort.nb_lanes += 1
+            cohort.company.push(lane.place, self._ticket(), 0)
+            if not lane.parked:
+                self._offer(lane, False)
+        if cohort.held and (hold_until < cohort.major or not cohort.is_held(now)):
+            self.end_hold(cohort)
 
-    def open_lane(self, queue: Queue, form: Form, now: int) -> deque[Op]:
-        if not queue.lanes:
-            queue.turns_taken = 0
-            self._rotation.append(queue)
-        if not form.lanes:
-            self.forms[form] = None
-            form.held_until = now + form.model.max_wait
-        lane = queue.lanes[form] = form.lanes[queue] = deque()
+    def _lane(self, form: Form, queue: Queue, padded: int) -> Lane:
+        key = (padded + 1) * (2 * MAX_PRIORITY + 1) + queue.priority + MAX_PRIORITY
+        cohort: Cohort | None = form.cohorts.get(key)
+        if cohort is None:
+            new = Cohort(form, padded)
+            cohort = form.cohorts[key] = form.model.cohorts.setdefault((form.merge_key, key), new)
+        lane: Lane | None = cohort.lanes.get(queue)
+        if lane is None:
+            lane = cohort.lanes[queue] = Lane(queue, cohort)
         return lane
 
-    def choose(self, now: int) -> tuple[Queue, Form] | None:
-        """The queue whose turn it is, and the form of its oldest op that may run now."""
-        self.held_until = NEVER
-        for form in self.forms:
-            if self._may_run(form, now):
-                break
-        else:
-            return None
-        rotation = self._rotation
-        if len(rotation) == len(self.forms) == 1 and rotation[0].weight == 1:  # No choice.
-            return rotation[0], form
-        while True:
-            queue, chosen, oldest = rotation[0], None, NEVER
-            for candidate, lane in queue.lanes.items():
-                if lane[0]._sequence < oldest and (
-                    candidate is form or self._may_run(candidate, now)
-                ):
-                    chosen, oldest = candidate, lane[0]._sequence
-            queue.turns_taken += 1
-            if chosen is None or queue.turns_taken >= queue.weight:
-                queue.turns_taken = 0
-                rotation.rotate(-1)
-            if chosen is not None:
-                return queue, chosen
+    def _hold_until(self, op: Op, padded: int, now: int) -> int:
+        """An op waits for company for `max_wait`, and for at most half of its slack."""
+        model, nb_batches = op._form.model, op._form.nb_batches
+        if op._deadline == NEVER:
+            return op._enqueued + model.max_wait
+        engine = self._engines.choose(model)
+        expected = model.run_time.switch if engine is None else engine.switch_time(model)
+        length = nb_batches * max(padded, op._length)
+        expected += max(model.run_time.expected(nb_batches, length, now), 0)
+        expected += max(model.transfer_out.expected(nb_batches, nb_batches * op._length, now), 0)
+        return op._enqueued + min(model.max_wait, (op._deadline - op._enqueued - expected) // 2)
 
-    def _may_run(self, form: Form, now: int) -> bool:
-        model = form.model
-        if model.in_call and form.valid:
-            return False
-        if (
-            form.held_until <= now
-            or form.waiting_batches + model.min_batches > model.max_batches
-            or not (form.valid and model.merge)
-            or self.draining
-            or model.state is ModelState.STOPPING
-        ):
-            return True
-        self.held_until = min(self.held_until, form.held_until)
-        return False
+    def remove(self, op: Op) -> None:
+        lane: Lane = op._line
+        self._take_out(op, lane)
+        self._settle(lane)
 
-    def fill(self, run: Run, queue: Queue, form: Form) -> None:
-        """Move ops into `run`: those of `queue` first, then company from other queues."""
-        model, ops, lanes = form.model, run.ops, form.lanes
-        room = model.max_batches
-        if form.waiting_batches <= room and len(lanes) == 1:  # Usual, and twice as quick.
-            ops += lanes[queue]
-            for op in ops:
-                op._span = run
-            run.nb_batches, form.waiting_batches = form.waiting_batches, 0
-            self._close(queue, form)
-            return
-        asked = []
-        others = iter(lanes)
-        source: Queue | None = queue
-        while source is not None:
-            lane = lanes[source]
-            while lane:
-                op = lane[0]
-                nb_batches = op._verdict.nb_batches
-                if nb_batches > room:
-                    break
-                room -= nb_batches
-                op._span = run
-                ops.append(lane.popleft())
-            asked.append(source)
-            if room < model.min_batches:
-                break
-            source = next(others, None)
-            if source is queue:
-                source = next(others, None)
-        run.nb_batches = model.max_batches - room
-        form.waiting_batches -= run.nb_batches
-        for source in asked:
-            self._settle(source, form)
-        self._renew_hold(form)
-
-    def fill_apart(self, run: Run, queue: Queue, form: Form, sharers: int | None) -> None:
-        """Move one op into `run`, or a chain of like ones that leaves `sharers` equal shares."""
-        lane = form.lanes[queue]
-        verdict = lane[0]._verdict
-        length = min(verdict.chain, math.ceil(len(lane) / sharers)) if sharers else 1
-        while len(run.ops) < length and lane[0]._verdict is verdict:
-            lane[0]._span = run
-            run.ops.append(lane.popleft())
-        run.nb_batches = verdict.nb_batches * len(run.ops)
-        form.waiting_batches -= run.nb_batches
-        self._settle(queue, form)
-
-    def remove(self, op: Op, queue: Queue) -> None:
-        form = op._verdict.form
-        lane = form.lanes[queue]
-        first = lane[0] is op
-        del lane[0 if first else bisect_left(lane, op._sequence, key=_sequence_of)]
-        form.waiting_batches -= op._verdict.nb_batches
-        if not lane:
-            self._close(queue, form)
-        if first:
-            self._renew_hold(form)
-
-    def _settle(self, queue: Queue, form: Form) -> None:
-        """Close a lane that was taken from or, if it still has ops, send it to the back."""
-        if form.lanes[queue]:
-            form.lanes[queue] = form.lanes.pop(queue)
-        else:
-            self._close(queue, form)
-
-    def _close(self, queue: Queue, form: Form) -> None:
-        del queue.lanes[form], form.lanes[queue]
-        if not form.lanes:
-            del self.forms[form]
-        if not queue.lanes:
-            if self._rotation[-1] is queue:
-                self._rotation.pop()
+    def next_lane(self, now: int) -> Lane | None:
+        """Of the queue whose turn it is, the lane with the oldest op that can run now."""
+        while self._rotation.first is not None:
+            queue: Queue = self._rotation.first
+            lane: Lane = queue.lanes.first
+            cohort = lane.cohort
+            model = cohort.model
+            if not (self._draining or model.state is _STOPPING) and cohort.is_held(now):
+                self._held[cohort] = None
+                self._agenda.add(cohort, cohort.hold_until)
+                self._park(lane, cohort.held)
+            elif model.claims:
+                self._park(lane, model.claim_waiters)
+            elif model.pin and self._engines.choose(model) is None:
+                self._park(lane, self._pinned)
             else:
-                self._rotation.remove(queue)
+                return lane
+        return None
 
-    @staticmethod
-    def _renew_hold(form: Form) -> None:
-        if form.model.max_wait and form.lanes:
-            oldest = min(lane[0]._enqueued for lane in form.lanes.values())
-            form.held_until = oldest + form.model.max_wait
+    def fill(self, run: Run, lane: Lane) -> None:
+        """Move ops into `run`: those of `lane` first, then company from other queues."""
+        cohort = lane.cohort
+        others = cohort.nb_lanes
+        if lane.size:
+            others -= 1
+            self._fill_from(run, lane)
+        while others and not cohort.is_full(run.nb_batches, run.length):
+            others -= 1
+            place: Proxy = cohort.company.first
+            self._fill_from(run, place.owner)
+
+    def _fill_from(self, run: Run, lane: Lane) -> None:
+        model, op = run.model, lane.first
+        while op is not None and (
+            run.first is None  # An op that is too long for any run runs alone.
+            or (
+                run.nb_batches + op._form.nb_batches <= model.max_batches
+                and run.length + op._counted_length <= model.max_total_length
+            )
+        ):
+            self._take_out(op, lane)
+            run.add(op)
+            op = lane.first
+        if op is not None:
+            lane.cohort.company.push(lane.place, self._ticket(), 0)
+        self._settle(lane)
+
+    def fill_apart(self, run: Run, lane: Lane, most: int) -> None:
+        """Move one op into `run`, or up to `most` like ones that have no deadline."""
+        op = lane.first
+        while op is not None and (
+            run.first is None
+            or (
+                run.size < most
+                and op._form is run.first._form
+                and op._deadline == run.first._deadline == NEVER
+            )
+        ):
+            self._take_out(op, lane)
+            run.add(op)
+            op = lane.first
+        self._settle(lane)
+
+    def end_turn(self, queue: Queue) -> None:
+        """Count a run that was started for `queue`."""
+        queue.turns_taken += 1
+        if queue.turns_taken >= queue.weight and queue.heap is not None:
+            queue.turns_taken = 0
+            self._rotation.push(queue, -queue.priority, self._ticket())
+
+    def end_hold(self, cohort: Cohort) -> None:
+        cohort.leave()
+        del self._held[cohort]
+        for lane in cohort.held:
+            self._unpark(lane, False)
+        cohort.held.clear()
+
+    def review_holds(self, draining: bool) -> None:
+        """Look at all held ops again. While `draining`, none waits for company."""
+        self._draining = draining
+        for cohort in list(self._held):
+            self.end_hold(cohort)
+
+    def note_free_engine(self) -> None:
+        self.restore(self._pinned)
+
+    def restore(self, parked: list[Lane]) -> None:
+        """Their queues were passed over on their turn, so they get it back."""
+        while parked:
+            self._unpark(parked.pop(), True)
+
+    def _take_out(self, op: Op, lane: Lane) -> None:
+        cohort = lane.cohort
+        lane.remove(op)
+        cohort.nb_batches -= op._form.nb_batches
+        cohort.length -= op._counted_length
+        cohort.hold_is_stale = True
+
+    def _settle(self, lane: Lane) -> None:
+        """Put a lane that has lost ops in its new place."""
+        cohort = lane.cohort
+        if lane.first is not None:
+            if not lane.parked:
+                lane.queue.lanes.push(lane, lane.first._sequence, 0)
+            return
+        self._withhold(lane)
+        lane.place.leave()
+        cohort.nb_lanes -= 1
+        if not cohort.nb_lanes:
+            cohort.hold_until, cohort.hold_is_stale = NEVER, False
+            if cohort.held:
+                self.end_hold(cohort)
+
+    def _offer(self, lane: Lane, has_turn: bool) -> None:
+        queue = lane.queue
+        queue.lanes.push(lane, lane.first._sequence, 0)  # type: ignore[union-attr]
+        if queue.heap is None:
+            ticket = self._ticket()
+            self._rotation.push(queue, -queue.priority, -ticket if has_turn else ticket)
+            if not has_turn:
+                queue.turns_taken = 0
+
+    def _withhold(self, lane: Lane) -> None:
+        lane.leave()
+        if lane.queue.lanes.first is None:
+            lane.queue.leave()
+
+    def _park(self, lane: Lane, parked: list[Lane]) -> None:
+        self._withhold(lane)
+        lane.parked = True
+        parked.append(lane)
+
+    def _unpark(self, lane: Lane, has_turn: bool) -> None:
+        lane.parked = False
+        if lane.first is not None:
+            self._offer(lane, has_turn)
+
+    def _ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets

@@ -1,7 +1,7 @@
 """Draws the ops and calls that fault rules hit."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import count
 from random import Random
 from typing import Any
@@ -10,8 +10,7 @@ import attrs
 import numpy as np
 
 from mldev.arguments import nanoseconds
-from mldev.timeline import Timeline
-from mldev.core.work import Columns, Run
+from mldev.core.events import EventLog, FaultEvent
 from mldev.errors import ModelError, StateError, ValidationError
 from mldev.faults import (
     Corrupt,
@@ -22,7 +21,6 @@ from mldev.faults import (
     Fault,
     FiredFault,
     Hang,
-    InjectedCrash,
 )
 from mldev.tensor import Array
 
@@ -32,8 +30,9 @@ MAX_FIRED_FAULTS = 100_000
 class Injection:
     """A rule that is armed on a device. As a context manager, it is removed on leaving."""
 
-    def __init__(self, rule: Fault, stream: str, armed: list["Injection"]) -> None:
+    def __init__(self, rule: Fault, model: object, stream: str, armed: list["Injection"]) -> None:
         self.rule = rule
+        self._model = model
         self.fired = 0
         self._seen = 0
         self._stream = stream
@@ -51,7 +50,11 @@ class Injection:
         self.remove()
 
     def _covers(self, name: str | None, model: object) -> bool:
-        return self.rule.model is None or self.rule.model is model or self.rule.model == name
+        return (
+            self.rule.model is None
+            or (model is not None and self._model is model)
+            or self.rule.model == name
+        )
 
     def _draw(self) -> bool:
         rule = self.rule
@@ -63,8 +66,20 @@ class Injection:
         return drawn
 
 
+@attrs.define
+class Effects:
+    """What the rules do to a run. Ops are given by their positions in it."""
+
+    failed: list[int] = attrs.Factory(list)
+    corrupted: dict[int, Random] = attrs.Factory(dict)  # Once each: a second flip could undo it.
+    delay: int = 0
+    hangs: bool = False
+    crashes: bool = False
+
+
 class Injector:
-    def __init__(self, seed: int, rules: Iterable[Fault] = ()) -> None:
+    def __init__(self, seed: int, rules: Iterable[Fault], log: EventLog | None) -> None:
+        self._log = log
         self.op_rules: list[Injection] = []
         self.call_rules: list[Injection] = []
         self.fired: deque[FiredFault] = deque(maxlen=MAX_FIRED_FAULTS)
@@ -73,14 +88,15 @@ class Injector:
         for rule in rules:
             self.add(rule)
 
-    def add(self, rule: Fault) -> Injection:
+    def add(self, rule: Fault, model: object = None) -> Injection:
+        """`model` is the scheduler's view of `rule.model`, if that is more than a name."""
         if not isinstance(rule, Fail | Corrupt | Delay | Hang | Crash | FailCall):
             raise ValidationError(f"faults: expected a rule from mldev.faults, got {rule!r}")
         armed = self.call_rules if isinstance(rule, FailCall) else self.op_rules
         # The stream follows from the rule, not its place, so adding a rule moves no other.
         label = f"{self._seed} {attrs.evolve(rule, model=rule.model_name)!r}"
         self._times_added[label] += 1
-        armed.append(Injection(rule, f"{label} {self._times_added[label]}", armed))
+        armed.append(Injection(rule, model, f"{label} {self._times_added[label]}", armed))
         return armed[-1]
 
     def remove(self, rule: Fault) -> None:
@@ -89,36 +105,34 @@ class Injector:
             raise ValidationError(f"{rule!r} is not armed on this device")
         matches[-1].remove()
 
-    def draw(self, run: Run, timeline: Timeline | None) -> None:
-        """Let every rule draw from a starting run, and mark the run with what they do."""
-        crashed = False
+    def draw(
+        self, users: Sequence[Any], name: str, model: object, engine: int, now: int
+    ) -> Effects:
+        """Let every rule draw from the ops of a starting run, given as their `user`s."""
+        effects = Effects()
         for injection in self.op_rules:
-            if not injection._covers(run.model.name, run.model.owner):
+            if not injection._covers(name, model):
                 continue
             rule, earlier = injection.rule, injection.fired
-            drawn = [position for position in range(len(run.ops)) if injection._draw()]
+            drawn = [position for position in range(len(users)) if injection._draw()]
+            for position in drawn:
+                self._record(rule, now, name, engine, users[position])
             if not drawn:
                 continue
-            for position in drawn:
-                user = run.ops[position].user
-                self._record(rule, run.started, run.model.name, run.engine.index, user, timeline)
             if isinstance(rule, Fail):
-                run.failed = sorted({*run.failed, *drawn})
+                effects.failed += drawn
             elif isinstance(rule, Corrupt):
                 streams = (Random(f"{injection._stream} {nth}") for nth in count(earlier))
-                run.corrupted = [*run.corrupted, *zip(drawn, streams, strict=False)]
+                effects.corrupted.update(zip(drawn, streams, strict=False))
             elif isinstance(rule, Delay):
-                run.duration += nanoseconds("seconds", rule.seconds)
+                effects.delay += nanoseconds("seconds", rule.seconds)
             elif isinstance(rule, Hang):
-                run.engine.hung = True
+                effects.hangs = True
             else:
-                crashed = True
-        if crashed:
-            raise InjectedCrash(f"an injected Crash rule crashed engine {run.engine.index}")
+                effects.crashes = True
+        return effects
 
-    def check_call(
-        self, call: str, name: str | None, model: object, now: int, timeline: Timeline | None
-    ) -> None:
+    def check_call(self, call: str, name: str | None, model: object, now: int) -> None:
         """Raise if a `FailCall` rule draws this control call."""
         hits = [
             rule
@@ -129,7 +143,7 @@ class Injector:
             and injection._draw()
         ]
         for rule in hits:
-            self._record(rule, now, name, None, None, timeline)
+            self._record(rule, now, name, None, None)
         if hits:
             kind = ModelError if call == "load" else StateError
             raise kind(f"cannot {call}: an injected FailCall rule drew it", errno=hits[0].errno)
@@ -141,22 +155,19 @@ class Injector:
         model: str | None,
         engine: int | None,
         user: Any,
-        timeline: Timeline | None,
     ) -> None:
         kind = type(rule).__name__
         self.fired.append(
             FiredFault(time=now / 1e9, kind=kind, rule=rule, model=model, engine=engine, user=user)
         )
-        if timeline is not None:
-            timeline.record_fault(kind, model, engine, now)
+        if self._log is not None:
+            self._log.add(FaultEvent(kind, model, engine, now))
 
 
-def corrupt(run: Run, columns: Columns) -> None:
-    """Change one element of each output of the ops that `Corrupt` rules drew."""
-    for position, random in dict(run.corrupted).items():  # Once: a second flip could undo it.
-        if run.ops[position]._span is run:
-            for column in columns:
-                _damage(column[position], random)
+def corrupt(outputs: Sequence[Array], random: Random) -> None:
+    """Change one element of each output."""
+    for output in outputs:
+        _damage(output, random)
 
 
 def _damage(array: Array, random: Random) -> None:

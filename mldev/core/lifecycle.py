@@ -27,6 +27,7 @@ RUNNING = (DeviceState.STARTED, DeviceState.STOPPING)
 
 _D, _M = DeviceState, ModelState
 _OPEN: dict[DeviceState, DeviceState] = {state: state for state in _D if state is not _D.CLOSED}
+_LOADED: dict[ModelState, ModelState] = {state: state for state in _M if state is not _M.UNLOADED}
 
 # Call -> state -> next state. A missing state is a refusal.
 DEVICE_CALLS: dict[str, dict[DeviceState, DeviceState]] = {
@@ -54,7 +55,8 @@ MODEL_CALLS: dict[str, dict[ModelState, ModelState]] = {
     "stop": {_M.LOADED: _M.LOADED, _M.STARTED: _M.STOPPING, _M.STOPPING: _M.STOPPING},
     "unload": {_M.LOADED: _M.UNLOADED},
     "update_params": {_M.LOADED: _M.UPDATING},
-    "read": {state: state for state in _M if state is not _M.UNLOADED},
+    "read": _LOADED,
+    "session": _LOADED,
 }
 
 _State = TypeVar("_State", DeviceState, ModelState)

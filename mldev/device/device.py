@@ -2,52 +2,45 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from types import TracebackType
-from typing import Any, Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 import attrs
 
 from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
-from mldev.core.injector import Injection, Injector
+from mldev.core.injector import Injection
 from mldev.core.lifecycle import RUNNING, DeviceState
+from mldev.core.limits import MAX_PRIORITY
 from mldev.core.op import Op
+from mldev.core.queues import Queue
 from mldev.core.scheduler import Scheduler
-from mldev.core.stats import Counters, Stats, total
-from mldev.timeline import Timeline
-from mldev.core.work import Engine
-from mldev.device import blas, xstats
-from mldev.device.catalog import Catalog, LoadSettings
+from mldev.core.stats import Meter
+from mldev.device import xstats
+from mldev.device.catalog import Catalog
+from mldev.device.deployment import Deployment
+from mldev.device.driver import Driver
+from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
+from mldev.device.leases import lending
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
-from mldev.device.driver import Runtime
 from mldev.device.selftest import run_selftest
+from mldev.device.settings import LoadOptions, LoadSettings, require_engines, split_options
+from mldev.device.statistics import Stats, total
+from mldev.device.waiters import join
+from mldev.device.workers import work
 from mldev.engines.threads import off_loop
-from mldev.errors import ErrorCode, StateError, ValidationError
+from mldev.errors import StateError, ValidationError
 from mldev.faults import Fault, FiredFault
-from mldev.graph import Graph
 from mldev.graph.function import is_async
 from mldev.loaders import ModelSource, load_graph
+from mldev.timeline import Timeline
 from mldev.timing import Timing
 
 DEFAULT_QUEUE_SIZE = 1024
-
-
-class LoadOptions(TypedDict, total=False):
-    """The keywords of `Device.load`."""
-
-    name: str | None
-    version: str | None
-    min_batches: int | None
-    max_batches: int | None
-    merge: bool | None
-    max_wait: float
-    layout: str
-    backend: str | None
-    backend_options: Mapping[str, Any] | None
-    timing: Timing | None
 
 
 class Device:
@@ -71,6 +64,7 @@ class Device:
         limits: Limits | Mapping[str, int] | None = None,
         device_id: int = 0,
         timeline: bool | int | Timeline = False,
+        _meter: Meter | None = None,
     ) -> None:
         self.info: DeviceInfo = device_info(limits)
         self.device_id = whole_number("device_id", device_id, 0)
@@ -80,36 +74,41 @@ class Device:
         timeout = None if op_timeout is None else nanoseconds("op_timeout", op_timeout)
         if timeout == 0:
             raise ValidationError("op_timeout: expected seconds above 0, or None for no timeout")
-        self._timing = timing
-        self._injector = Injector(self.seed, faults if isinstance(faults, Iterable) else [faults])
-        scheduler = Scheduler(
-            1, op_timeout=timeout, injector=self._injector, timeline=_as_timeline(timeline)
+        self._timing, self._timeline = timing, _as_timeline(timeline)
+        self._scheduler = Scheduler(
+            1,
+            op_timeout=timeout,
+            seed=self.seed,
+            faults=faults if isinstance(faults, Iterable) else [faults],
+            log=self._timeline,
+            meter=_meter,
         )
-        self._runtime = Runtime(scheduler, f"device {self.device_id}")
-        self._catalog = Catalog(self._runtime, self.info, self.device_id, self.seed)
+        self._driver = Driver(self._scheduler, f"device {self.device_id}", work)
+        self._catalog = Catalog(self._driver, self.info, self.device_id, self.seed)
+        self._queues: list[Queue] = []
         self.queue_pairs: tuple[QueuePair, ...] = ()
         self._queue_size = min(DEFAULT_QUEUE_SIZE, self.info.max_desc)
         self._configure(queue_pairs, queue_size, engines)
 
     @property
     def state(self) -> DeviceState:
-        return self._runtime.state
+        return self._scheduler.state
 
     @property
     def engines(self) -> int:
-        return len(self._runtime.scheduler.engines)
+        return len(self._scheduler.engines.all)
 
     @property
     def timeline(self) -> Timeline:
         """What the device has recorded."""
-        if (timeline := self._runtime.scheduler.timeline) is None:
+        if self._timeline is None:
             raise StateError("nothing was recorded: make the device with timeline=True")
-        return timeline
+        return self._timeline
 
     @property
     def models(self) -> tuple[Model, ...]:
         """The loaded models, by id."""
-        return tuple(model for _, model in sorted(self._catalog.models.items()))
+        return tuple(deployment.model for deployment in self._catalog.deployments)
 
     def configure(
         self,
@@ -119,7 +118,7 @@ class Device:
         engines: int | None = None,
     ) -> None:
         """Set up all queue pairs afresh on a stopped device. Models and omitted settings stay."""
-        self._runtime.require("configure")
+        self._driver.require("configure")
         _require_empty("configure", self.queue_pairs)
         self._configure(
             len(self.queue_pairs) if queue_pairs is None else queue_pairs,
@@ -128,22 +127,27 @@ class Device:
         )
 
     def _configure(self, queue_pairs: int, queue_size: int | None, engines: int) -> None:
-        info, scheduler = self.info, self._runtime.scheduler
+        info, size = self.info, self._queue_size if queue_size is None else queue_size
         queue_pairs = whole_number("queue_pairs", queue_pairs, 1, info.max_queue_pairs)
         engines = whole_number("engines", engines, 1, info.max_engines)
-        if queue_size is not None:
-            self._queue_size = whole_number("queue_size", queue_size, 1, info.max_desc)
-        size, kept = self._queue_size, self.queue_pairs[:queue_pairs]
-        for qp in self.queue_pairs:
-            qp._set_up(size if qp.index < queue_pairs else 0, 1, None)
-        self.queue_pairs = kept + tuple(
-            QueuePair(self._runtime, index, size) for index in range(len(kept), queue_pairs)
-        )
-        for model in self.models:
-            model._calls.queue.size = size
-        self._catalog.call_counters.reset()
-        del scheduler.engines[engines:]
-        scheduler.engines += map(Engine, range(len(scheduler.engines), engines))
+        size = whole_number("queue_size", size, 1, info.max_desc)
+        for deployment in self._catalog.deployments:
+            require_engines(deployment.info.name, deployment.scheduled.pin, engines)
+        self._queue_size = size
+        for qp in self.queue_pairs[queue_pairs:]:
+            qp._retire()
+        del self._queues[queue_pairs:]
+        self.queue_pairs = self.queue_pairs[:queue_pairs]
+        for index in range(len(self._queues), queue_pairs):
+            self._queues.append(Queue(f"queue pair {index}", size))
+            self.queue_pairs += (QueuePair(self._driver, self._queues[-1], index),)
+        for queue in self._queues:
+            queue.set_up(size)
+        for deployment in self._catalog.deployments:
+            deployment.calls.resize(size)
+        self._driver.on_flush.clear()
+        self._scheduler.engines.resize(engines)
+        self._zero_stats()
 
     def setup_queue_pair(
         self,
@@ -151,16 +155,25 @@ class Device:
         *,
         size: int,
         weight: int = 1,
+        priority: int = 0,
         on_flush: Callable[[Op], object] | None = None,
     ) -> QueuePair:
-        """Set up one queue pair of a stopped device afresh. `on_flush(op)` hears of flushed ops."""
+        """Set up one queue pair of a stopped device afresh.
+
+        Engines serve the highest `priority`, from -100 to 100, first. Within a priority it gets
+        `weight` runs on its turn. `on_flush(op)` hears of each op that a stop or a reset flushes.
+        """
         qp = self.queue_pairs[whole_number("index", index, 0, len(self.queue_pairs) - 1)]
-        self._runtime.require("setup_queue_pair")
+        self._driver.require("setup_queue_pair")
         _require_empty("setup_queue_pair", [qp])
         if on_flush is not None and (not callable(on_flush) or is_async(on_flush)):
             raise ValidationError(f"on_flush: expected a plain function of an op, got {on_flush!r}")
         size = whole_number("size", size, 1, self.info.max_desc)
-        qp._set_up(size, whole_number("weight", weight), on_flush)
+        priority = whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        queue = self._queues[qp.index]
+        queue.set_up(size, whole_number("weight", weight), priority)
+        queue.counters.reset()
+        self._driver.on_flush[queue] = on_flush
         return qp
 
     async def __aenter__(self) -> Self:
@@ -173,23 +186,22 @@ class Device:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        runtime = self._runtime
-        runtime.check_loop()
+        self._driver.enter()
         try:
-            if runtime.state in RUNNING:
+            if self.state in RUNNING:
                 await self.stop(drain=error is None)
         finally:
-            if runtime.state in RUNNING:  # Another task has started it again.
-                runtime.halt(DeviceState.STOPPED, ErrorCode.FLUSHED, "the device was closed")
+            if self.state in RUNNING:  # Another task has started it again.
+                self._driver.halt(DeviceState.STOPPED, "the device was closed")
             await self.close()
-        if error is None and runtime.crash_cause is not None:
-            raise runtime.crash_cause
+        if error is None and self._scheduler.crash_cause is not None:
+            raise self._scheduler.crash_cause
 
     async def start(self) -> None:
         """Start a stopped device's workers."""
-        self._runtime.require("start")
-        self._runtime.check_faults("device_start")
-        self._runtime.start_workers()
+        state = self._driver.require("start")
+        self._driver.check_faults("device_start")
+        self._driver.move_to(state)
 
     async def stop(self, drain: bool = True) -> None:
         """Take no more ops and finish the accepted ones, which can still be dequeued.
@@ -197,72 +209,60 @@ class Device:
         With `drain=False`, or if cancelled, unfinished ops end `FLUSHED` and running calls are
         abandoned.
         """
-        runtime = self._runtime
-        state = runtime.require("stop")
-        if state is DeviceState.FAULTED:
+        driver = self._driver
+        state, crew = driver.require("stop"), driver.crew
+        if crew is None:  # It is faulted.
             return
-        crew, hosts = runtime.crew, set(runtime.hosts)
 
         def is_stopping() -> bool:
-            return runtime.state is DeviceState.STOPPING and runtime.crew is crew
+            return self.state is DeviceState.STOPPING and driver.crew is crew
 
         try:
-            runtime.enter(state)
-            crew.wake()  # Ops that waited for company may run now.
+            driver.move_to(state)
             while drain and is_stopping():
-                runtime.flush_stuck()
-                if not runtime.scheduler.unfinished:
+                driver.flush_hung(None)
+                if not self._scheduler.ledger.count_unfinished():
                     break
-                await runtime.watchers.wait(runtime.clock)
+                await driver.watchers.wait(driver.clock)
         finally:
             if is_stopping():
-                runtime.halt(DeviceState.STOPPED, ErrorCode.FLUSHED, "the device was stopped")
-            await runtime.join(hosts)
+                driver.halt(DeviceState.STOPPED, "the device was stopped")
+            await join(crew.workers)
 
     async def reset(self) -> None:
         """Flush all ops, free hung engines and recover from a crash. All else stays."""
-        runtime = self._runtime
-        state, hosts = runtime.require("reset"), set(runtime.hosts)
-        runtime.crash_cause = None
-        runtime.halt(state, ErrorCode.FLUSHED, "the device was reset", reset=True)
-        await runtime.join(hosts)
+        state, crew = self._driver.require("reset"), self._driver.crew
+        self._driver.halt(state, "the device was reset", reset=True)
+        await join(crew.workers if crew else ())
 
     async def close(self) -> None:
         """Unload the models of a stopped device, for good. Leaving `async with` does this."""
-        runtime = self._runtime
-        state = runtime.require("close")
-        for model in self.models:
-            self._catalog.remove(model)
-        runtime.enter(state)
-        await runtime.join(runtime.tasks)
+        state = self._driver.require("close")
+        for deployment in self._catalog.deployments:
+            self._catalog.remove(deployment)
+        self._driver.move_to(state)
+        await join(self._driver.tasks)
 
     async def load(self, source: ModelSource, **options: Unpack[LoadOptions]) -> Model:
         """Load a `.tflite`, `.circle` or `.onnx` file (a path or its bytes) or a `Graph`.
 
         Returns a stopped model. Raises `ModelError` or `ValidationError`, and then changes nothing.
-        The options are `name`, `version`, `min_batches`, `max_batches`, `merge`, `max_wait`
-        (seconds), `layout`, `backend`, `backend_options` and `timing`.
+
+        - Labels: `name`, `version`.
+        - What is loaded: `backend`, `backend_options`, `signature`, `batched`, `state`.
+        - Its ops: `min_batches`, `max_batches`, `layout`.
+        - Its runs: `merge`, `max_wait` (seconds), `buckets`, `max_total_length`, `pin`.
+        - Modelled time: `timing`, `transfer_in`, `transfer_out`.
         """
-        runtime = self._runtime
-        runtime.require("load")
-        rest: dict[str, Any] = dict(options)
-        backend, backend_options = rest.pop("backend", None), rest.pop("backend_options", None)
-        if unknown := rest.keys() - LoadOptions.__optional_keys__:
-            raise TypeError(f"load() got unexpected keyword arguments: {sorted(unknown)}")
+        self._driver.require("load")
+        loader_options, rest = split_options(options)
         settings = LoadSettings(**rest)
         if settings.timing is None:
             settings = attrs.evolve(settings, timing=self._timing)
         self._catalog.require_slot()
-
-        def read() -> Graph:
-            graph = load_graph(source, backend, backend_options)
-            if graph.uses_blas:
-                blas.find_libraries()
-            return graph
-
-        graph = await off_loop(runtime.clock, read)
-        runtime.require("load")
-        return self._catalog.add(graph, settings, self._queue_size)
+        graph = await off_loop(self._driver.clock, partial(load_graph, source, **loader_options))
+        self._driver.require("load")
+        return Model(self._catalog, self._catalog.add(graph, settings, self._queue_size))
 
     async def deploy(self, source: ModelSource, **options: Unpack[LoadOptions]) -> Model:
         """`load` a model and start it. If it cannot start, it is unloaded again."""
@@ -270,50 +270,56 @@ class Device:
         try:
             await model.start()
         except StateError:
-            self._catalog.remove(model)
+            self._catalog.remove(self._loaded(model))
             raise
         return model
 
     async def poll(self) -> None:
         """For polling loops: let the device make progress, on either clock."""
-        await self._runtime.poller.poll()
+        self._driver.enter()
+        async with lending(self._driver):
+            await self._driver.poller.poll()
 
     def inject(self, rule: Fault) -> Injection:
         """Arm a fault rule, until the result's `remove()` or the end of its `with` block."""
-        self._runtime.require("inject")
-        return self._injector.add(rule)
+        self._driver.require("inject")
+        target = getattr(rule, "model", None)
+        named = [each.scheduled for each in self._catalog.deployments if each.model is target]
+        return self._scheduler.injector.add(rule, *named)
 
     def remove_fault(self, rule: Fault) -> None:
         """Disarm a rule that was injected or given in `faults`."""
-        self._runtime.require("inject")
-        self._injector.remove(rule)
+        self._driver.require("inject")
+        self._scheduler.injector.remove(rule)
 
     @property
     def fired_faults(self) -> list[FiredFault]:
         """The latest 100,000 firings, oldest first."""
-        return list(self._injector.fired)
+        return list(self._scheduler.injector.fired)
 
     def stats(self) -> Stats:
         """The counters of all queue pairs and of `infer`."""
-        arriving = Counters(enqueued=len(self._runtime.arrivals))
-        queue_pairs = (qp._queue.counters for qp in self.queue_pairs)
-        return total([self._catalog.call_counters, arriving, *queue_pairs])
+        return total([self._catalog.call_counters, *(queue.counters for queue in self._queues)])
 
     def reset_stats(self) -> None:
-        self._runtime.check_loop()
+        """Zero the counters of `stats()`."""
+        self._driver.enter()
+        self._zero_stats()
+
+    def _zero_stats(self) -> None:
         self._catalog.call_counters.reset()
-        for qp in self.queue_pairs:
-            qp._queue.counters.reset()
+        for queue in self._queues:
+            queue.counters.reset()
 
     def xstats(self, model: Model | int | None = None) -> dict[str, int]:
         """The device's extended statistics, or those of a model or model id."""
         if model is None:
-            return xstats.device_xstats(self._catalog)
+            return self._catalog.xstats()
         return xstats.model_xstats(self._loaded(model))
 
     def xstat(self, name: str) -> int:
         """One extended statistic. Of models with one name, the lowest id answers."""
-        for values in chain([self.xstats()], map(xstats.model_xstats, self.models)):
+        for values in chain([self.xstats()], map(xstats.model_xstats, self._catalog.deployments)):
             if name in values:
                 return values[name]
         raise ValidationError(f"no extended statistic is named {name!r}")
@@ -322,34 +328,34 @@ class Device:
         self, model: Model | int | None = None, names: Iterable[str] | None = None
     ) -> None:
         """Zero the statistics of one model or of all. As in DPDK, the device's own stay."""
-        self._runtime.check_loop()
-        models = self.models if model is None else [self._loaded(model)]
+        self._driver.enter()
+        models = self._catalog.deployments if model is None else [self._loaded(model)]
         xstats.reset_xstats(self._catalog, models, names)
 
-    def _loaded(self, model: Model | int) -> Model:
-        for loaded in self.models:
-            if model in (loaded, loaded.info.model_id):
+    def _loaded(self, model: Model | int) -> Deployment:
+        for loaded in self._catalog.deployments:
+            if model in (loaded.model, loaded.info.model_id):
                 return loaded
-        raise ValidationError(f"model {model!r} is not loaded on {self._runtime.name}")
+        raise ValidationError(f"model {model!r} is not loaded on {self._driver.name}")
 
     def dump(self) -> str:
-        """The state of the engines, queue pairs, models and fault rules, as text."""
-        return xstats.describe(self._runtime, self._catalog, self.queue_pairs)
+        """The state of the engines, links, queue pairs, models and fault rules, as text."""
+        return describe(self._driver, self._catalog, self.queue_pairs)
 
     async def selftest(self) -> int:
         """Run known work on the engines, under the armed faults, and return the ops checked.
 
-        Raises `MLDevError` for a failed op or a wrong result, with ETIME after 5 s. A stopped
-        device is started for the test, and stopped again.
+        Raises `MLDevError` for a failed op or a wrong result, and with ETIME for a stuck call or
+        after 5 s. A stopped device is started for the test, and stopped again.
         """
-        self._runtime.require("selftest")
+        self._driver.require("selftest")
         if self.state is not DeviceState.STOPPED:
-            return await run_selftest(self._catalog)
+            return await run_selftest(self._driver, self._catalog)
         await self.start()
         try:
-            return await run_selftest(self._catalog)
+            return await run_selftest(self._driver, self._catalog)
         finally:
-            if self._runtime.state is DeviceState.STARTED:
+            if self._driver.accepts_ops():
                 await self.stop(drain=False)
 
     def __repr__(self) -> str:

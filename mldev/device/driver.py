@@ -1,206 +1,236 @@
-"""What a device, its queue pairs and its models share: the scheduler, on one event loop."""
+"""The scheduler on an event loop: it tells the scheduler the time, and passes its news on."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable
+from contextvars import Context
 from errno import EINVAL
 from typing import Any
 
-import anyio
-
+from mldev.clock.alarm import Alarm
 from mldev.clock.nanoseconds import Clock
-from mldev.core.lifecycle import DEVICE_CALLS, DeviceState, next_state, refusal
+from mldev.core.lifecycle import DEVICE_CALLS, RUNNING, DeviceState, next_state, refusal
+from mldev.core.limits import NEVER
+from mldev.core.models import Form, Problem, ScheduledModel
 from mldev.core.op import Op
-from mldev.core.queues import Outlet, Queue
+from mldev.core.queues import Queue
+from mldev.core.runs import Run
 from mldev.core.scheduler import Scheduler
-from mldev.core.work import NEVER, ModelSlot
+from mldev.device.crew import Crew
 from mldev.device.polling import Poller
 from mldev.device.waiters import Waiters
-from mldev.device.workers import Crew
+from mldev.engines.threads import Threads
 from mldev.errors import ErrorCode, StateError
 
 _running_loop = asyncio._get_running_loop
+_STARTED = DeviceState.STARTED
+_CANCELLED = Problem(ErrorCode.FLUSHED, "its caller was cancelled")
 
 
-class Runtime:
-    # Set by the first call that is made on an event loop.
-    clock: Clock
-    crew: Crew
+class Driver:
+    """What a device, its queue pairs, its models and its workers share.
 
-    def __init__(self, scheduler: Scheduler, name: str) -> None:
+    Each of them calls `enter`, then the scheduler, and then `publish`, all without awaiting.
+    `work` is the body of a worker task.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        name: str,
+        work: Callable[[Any, Crew], Coroutine[Any, Any, None]],
+    ) -> None:
         self.scheduler = scheduler
         self.name = name
-        self.state = DeviceState.STOPPED
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.crash_cause: BaseException | None = None
-        self.on_flush: dict[Queue, Callable[[Op], object]] = {}
+        self.loop: Any = None
+        self.deployments: dict[ScheduledModel, Any] = {}
+        self.leases: dict[Run, Any] = {}  # Those of the runs that are being computed.
+        self.on_flush: dict[Queue, Callable[[Op], object] | None] = {}
         # Told when the device takes no more ops, and again when it has ended the last.
         self.on_stop: dict[Callable[[], object], None] = {}
-        self.watchers = Waiters()  # Woken whenever an op may have ended.
+        self.watchers = Waiters()  # Woken whenever an op has ended or an engine has hung.
         self.tasks: set[asyncio.Task[None]] = set()
-        self.hosts: set[asyncio.Task[None]] = set()  # Those of the tasks that hold workers.
-        # The `infer` calls of this turn of the loop, which go to the scheduler as one burst.
-        self.arriving: Outlet | None = None
-        self.arrivals: list[Op] = []
-        self.thread_id = 0
-        self.poller = Poller(self)
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_due = NEVER
+        self.crew: Crew | None = None
+        self._work = work
+        self._published = scheduler.state
+        self._cancelled: list[Op] = []
+        self._alarm_due, self._punctual = NEVER, False
+        self._progress = self._thread_id = 0
 
-    def check_loop(self) -> None:
-        """Refuse a call from another loop or thread. The first loop to call is the device's.
+    def _bind(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._thread_id = loop, threading.get_ident()
+        self.clock = Clock(loop)
+        self.threads = Threads(loop, "mldev-engine")
+        self.poller = Poller(self.clock, self.scheduler.ledger, self.threads, self.watchers)
+        self.now = self.clock.now
+        self._alarm = Alarm(self.clock, self._ring)
 
-        Every call comes through here, so each sees the `infer` calls that were made before it.
+    def enter(self) -> int:
+        """Bring the scheduler up to the present, and return the time.
+
+        The first loop to call is the device's, and a call from another loop or thread is refused.
         """
         loop = _running_loop()
-        if loop is self.loop or self.state is DeviceState.CLOSED:
-            if self.arriving is not None:
-                self.admit_calls()
-        elif self.loop is None and loop is not None:
-            self.loop, self.clock, self.thread_id = loop, Clock(loop), threading.get_ident()
-            self.crew = Crew(self)  # It has no workers until a start replaces it.
-        elif loop is not None or threading.get_ident() != self.thread_id:
+        if loop is not self.loop:
+            self._admit_stranger(loop)
+        return 0 if self.loop is None else self.catch_up()
+
+    def _admit_stranger(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self.loop is None and loop is not None:
+            self._bind(loop)
+        elif self.scheduler.state is not DeviceState.CLOSED and (
+            loop is not None or threading.get_ident() != self._thread_id
+        ):
             raise StateError(
                 f"{self.name} belongs to another event loop or thread; reach it with "
                 "asyncio.run_coroutine_threadsafe, or give each loop its own Device",
                 errno=EINVAL,
             )
 
-    def require(self, call: str) -> DeviceState:
-        """Raise unless `call` is allowed now, and return the state that it leads to."""
-        self.check_loop()
-        return next_state(DEVICE_CALLS, self.state, call, self.name)
+    def catch_up(self) -> int:
+        """`enter`, for a caller that is known to be on the loop."""
+        now: int = self.now()
+        if self.scheduler.deadline() <= now or self._cancelled:
+            self.scheduler.advance(now)
+            cancelled, self._cancelled = self._cancelled, []
+            self.scheduler.fail(cancelled, now, _CANCELLED)
+            self.publish()
+        return now
 
-    def cannot_enqueue(self) -> StateError:
-        return refusal(self.state, "enqueue", self.name)
-
-    def check_faults(self, call: str, name: str | None = None, model: object = None) -> None:
+    def publish(self) -> None:
+        """Wake whoever the scheduler's latest steps concern, and set the alarm."""
         scheduler = self.scheduler
-        scheduler.injector.check_call(call, name, model, self.clock.now(), scheduler.timeline)
-
-    def submit(self, outlet: Outlet, ops: Sequence[Op]) -> None:
-        scheduler = self.scheduler
-        scheduler.submit(outlet, ops, self.clock.now())
-        if self.crew.can_wake:
-            self.crew.wake()
-        if scheduler.op_timeout is not None:
-            self.arm_timer()
-
-    def expect_calls(self, outlet: Outlet) -> None:
-        """Begin a burst of `infer` calls. Whatever next uses the scheduler submits it."""
-        self.arriving = outlet
-        if self.crew.can_wake:
-            self.crew.wake()
-        else:
-            self.clock.loop.call_soon(self.admit_calls)
-
-    def admit_calls(self) -> None:
-        outlet, calls = self.arriving, self.arrivals
-        self.arriving, self.arrivals = None, []
-        if outlet is not None and calls:
-            outlet.queue.in_flight -= len(calls)  # Each took its room as it came.
-            self.submit(outlet, calls)
-
-    def note_progress(self) -> None:
-        if self.watchers.parked:
+        while scheduler.ledger.has_news():
+            scheduler.ledger.pop_news().listener()  # type: ignore[union-attr, misc]
+        run = scheduler.pop_run_news()
+        while run is not None:
+            if run in self.leases:
+                self.leases[run].hear_news()
+            run = scheduler.pop_run_news()
+        if scheduler.state is not self._published:
+            self._publish_state()
+        wanted = scheduler.wanted_workers()
+        if wanted and self.crew is not None:
+            self.crew.wake(wanted)
+        if scheduler.deadline() < self._alarm_due:
+            self._alarm_due = scheduler.deadline()
+            self._alarm.set(self._alarm_due, punctual=self._punctual)
+        progress = scheduler.ledger.count_ended() + scheduler.engines.hangs
+        if progress != self._progress:
+            self._progress = progress
             self.watchers.wake()
 
-    def arm_timer(self) -> None:
-        due = self.scheduler.deadline
-        if due < self._timer_due:
-            self._cancel_timer()
-            self._timer, self._timer_due = self.clock.call_at(due, self._on_timer), due
+    def _ring(self) -> None:
+        self._alarm_due = NEVER
+        self.catch_up()
+        self.publish()
 
-    def _cancel_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer, self._timer_due = None, NEVER
+    def keep_modelled_time(self) -> None:
+        """From now on the alarm is punctual."""
+        self._punctual = True
 
-    def _on_timer(self) -> None:
-        self._cancel_timer()
-        self.scheduler.expire(self.clock.now())
-        # An engine whose run ends at this instant chooses before an idle one.
-        self.clock.loop.call_soon(self.crew.wake)
-        self.note_progress()
-        self.arm_timer()
+    def pop(self) -> Form | Run | None:
+        """For a worker: a form to validate, or else a run to compute."""
+        now = self.catch_up()
+        work: Form | Run | None = self.scheduler.pop_form(now)
+        if work is None:
+            self.scheduler.dispatch(now)
+            work = self.scheduler.pop_run()
+            self.publish()
+        return work
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
-        """Start a task that the device waits for when it closes."""
-        task = self.clock.loop.create_task(coroutine, name=name)
+    def require(self, call: str) -> DeviceState:
+        """Raise unless `call` is allowed now, and return the state that it leads to."""
+        self.enter()
+        return next_state(DEVICE_CALLS, self.scheduler.state, call, self.name)
+
+    def accepts_ops(self) -> bool:
+        return self.scheduler.state is _STARTED
+
+    def cannot_enqueue(self) -> StateError:
+        return refusal(self.scheduler.state, "enqueue", self.name)
+
+    def check_faults(self, call: str, name: str | None = None, model: object = None) -> None:
+        self.scheduler.injector.check_call(call, name, model, self.now())
+
+    def note_empty_call(self) -> None:
+        if self.loop is not None:
+            self.poller.note_empty_call()
+
+    def cancel_call(self, op: Op) -> None:
+        """The next `enter` withdraws them all, oldest first: a TaskGroup's order is by chance."""
+        self._cancelled.append(op)
+
+    def flush(self, ops: list[Op], why: str, *, tell: bool) -> None:
+        """End unfinished ops. With `tell`, their queues' `on_flush` hears of them."""
+        flushed = self.scheduler.fail(ops, self.catch_up(), Problem(ErrorCode.FLUSHED, why))
+        self.publish()
+        self._tell(flushed if tell else ())
+
+    def flush_hung(self, model: ScheduledModel | None) -> None:
+        """Stopping never waits for an injected hang."""
+        if ops := self.scheduler.hung_ops(model):
+            self.flush(ops, "stopped while a hung engine held it up", tell=True)
+
+    def move_to(self, state: DeviceState) -> None:
+        self.scheduler.enter(state)
+        if self.loop is not None:
+            self.publish()
+
+    def halt(self, state: DeviceState, why: str, *, reset: bool = False) -> None:
+        """Flush every unfinished op, abandon running calls and go to `state`, without awaiting."""
+        problem = Problem(ErrorCode.FLUSHED, why)
+        flushed = self.scheduler.halt(state, self.catch_up(), problem, reset)
+        self._dismiss_crew()
+        self._publish_state()
+        self.publish()
+        self._tell(flushed)
+
+    def crash(self, cause: BaseException) -> None:
+        self.scheduler.crash(cause, self.now())
+        self.publish()
+
+    def _publish_state(self) -> None:
+        state = self._published = self.scheduler.state
+        if state not in RUNNING:
+            self._dismiss_crew()
+        elif self.crew is None:
+            self.crew = Crew(self.loop, self._start_worker, self.crash)
+        if state is not _STARTED:
+            for listener in list(self.on_stop):
+                listener()
+        self.watchers.wake()
+
+    def _start_worker(self, crew: Crew) -> asyncio.Task[None]:
+        return self.spawn(self._work(self, crew), f"mldev worker of {self.name}", Context())
+
+    def _dismiss_crew(self) -> None:
+        if self.crew is not None:
+            self.crew.dismiss()
+        self.crew, self._alarm_due = None, NEVER
+        self._alarm.cancel()
+        self.threads.dismiss()
+
+    def _tell(self, flushed: Iterable[tuple[Queue, Op]]) -> None:
+        """It comes last, since an `on_flush` may call the device."""
+        for callback, op in [(self.on_flush.get(queue), op) for queue, op in flushed]:
+            try:
+                if callback is not None:
+                    callback(op)
+            except Exception as error:  # It must not keep the news from the other ops.
+                report = {"message": "an on_flush callback raised", "exception": error}
+                self.loop.call_exception_handler(report)
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, None], name: str, context: Context | None = None
+    ) -> asyncio.Task[None]:
+        """Start a task that the device waits for when it closes. It never starts eagerly."""
+        task = asyncio.Task(coroutine, loop=self.loop, name=name, context=context)
         self.tasks.add(task)
         task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self.tasks.discard(task)
-        self.hosts.discard(task)
         if not task.cancelled():
             task.exception()  # Its owner reports it, unless the owner has gone.
-
-    def start_workers(self) -> None:
-        self.state = DeviceState.STARTED
-        self.crew = Crew(self)
-        host = self.spawn(self.crew.host(), f"mldev {self.name}")
-        host.add_done_callback(self.crew.host_ended)
-        self.hosts.add(host)
-
-    def enter(self, state: DeviceState) -> None:
-        self.state = state
-        self.scheduler.backlog.draining = state is DeviceState.STOPPING
-        if state is not DeviceState.STARTED:
-            for listener in list(self.on_stop):
-                listener()
-        self.note_progress()
-
-    def halt(self, state: DeviceState, code: ErrorCode, why: str, *, reset: bool = False) -> None:
-        """End every unfinished op, abandon running calls and go to `state`, without awaiting."""
-        self.admit_calls()
-        self.crew.dismiss()
-        self._cancel_timer()
-        tell = self._end(self.scheduler.unfinished_ops(), code, why)
-        self.scheduler.abandon_runs(self.clock.now(), free_hung=reset)
-        if state is DeviceState.STARTED:
-            self.start_workers()
-        self.enter(state)
-        tell()
-
-    def crash(self, cause: BaseException) -> None:
-        self.crash_cause = cause
-        self.halt(DeviceState.FAULTED, ErrorCode.DEVICE_FAULT, f"a worker crashed: {cause!r}")
-
-    def flush_stuck(self, model: ModelSlot | None = None) -> None:
-        """Stopping never waits for an injected hang."""
-        ops = [op for op in self.scheduler.stuck_ops() if model in (None, op._verdict.form.model)]
-        if ops:
-            self._end(ops, ErrorCode.FLUSHED, "stopped while a hung engine held it up")()
-            self.note_progress()
-
-    def withdraw(self, ops: Sequence[Op], why: str) -> None:
-        """End unfinished ops that nobody waits for any more."""
-        self.scheduler.fail(ops, ErrorCode.FLUSHED, why, self.clock.now())
-        self.note_progress()
-
-    def _end(self, ops: Sequence[Op], code: ErrorCode, why: str) -> Callable[[], None]:
-        """Fail `ops`. Returns the call that tells `on_flush`, whose users may call the device."""
-        callbacks = self.on_flush if code is ErrorCode.FLUSHED else {}
-        queues = [op._outlet.queue if op._outlet else None for op in ops]
-        told = [(callbacks[q], op) for q, op in zip(queues, ops, strict=True) if q in callbacks]
-        cause = self.crash_cause if code is ErrorCode.DEVICE_FAULT else None
-        self.scheduler.fail(ops, code, why, self.clock.now(), cause)
-
-        def tell() -> None:
-            for callback, op in told:
-                try:
-                    callback(op)
-                except Exception as error:  # It must not keep the news from the other ops.
-                    report = {"message": "an on_flush callback raised", "exception": error}
-                    self.clock.loop.call_exception_handler(report)
-
-        return tell
-
-    async def join(self, tasks: Iterable[asyncio.Task[None]]) -> None:
-        """Wait for tasks that have been told to end, even in a cancelled scope."""
-        others = [task for task in tasks if task is not asyncio.current_task()]
-        if others:
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait(others)

@@ -9,7 +9,10 @@ import numpy as np
 
 from mldev.arguments import whole_number
 from mldev.conversions import IOType, io_type
+from mldev.core.limits import MAX_ENGINES
+from mldev.core.rules import Rules
 from mldev.errors import ValidationError
+from mldev.graph import Graph
 from mldev.tensor import TensorInfo
 
 
@@ -38,7 +41,8 @@ class Limits:
     max_queue_pairs: int = _limit(1024)
     max_desc: int = _limit(1 << 24)
     max_io: int = _limit(1024)
-    max_engines: int = _limit(1024)
+    max_engines: int = _limit(MAX_ENGINES)
+    max_sessions: int = _limit(1 << 20)
     on_chip_bytes: int = _limit(1 << 40)
 
 
@@ -114,3 +118,22 @@ class ModelInfo:
     nb_outputs: int
     output_info: tuple[IOInfo, ...]
     wb_size: int
+    stateful: bool
+    """Its ops must be the steps of a session."""
+
+
+def model_info(graph: Graph, rules: Rules, **labels: Any) -> ModelInfo:
+    groups = rules.min_batches // graph.batch_step
+    return ModelInfo(
+        name=rules.name,
+        min_batches=rules.min_batches,
+        max_batches=rules.max_batches,
+        batch_step=graph.batch_step,
+        nb_inputs=len(graph.input_infos),
+        input_info=tuple(io_info(each, groups) for each in graph.input_infos),
+        nb_outputs=len(graph.output_infos),
+        output_info=tuple(io_info(each, groups) for each in graph.output_infos),
+        wb_size=graph.wb_size,
+        stateful=rules.stateful,
+        **labels,
+    )

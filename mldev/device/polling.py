@@ -1,15 +1,13 @@
 """Keeps polling loops from starving the device, on either clock."""
 
-from __future__ import annotations
-
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
+from mldev.clock.nanoseconds import Clock
 from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks
-
-if TYPE_CHECKING:
-    from mldev.device.driver import Runtime
+from mldev.core.ledger import Ledger
+from mldev.device.waiters import Waiters
+from mldev.engines.threads import Threads
 
 _SPIN_NS = 1_000_000_000
 _SPIN_POLLS = 100
@@ -19,8 +17,8 @@ _MAX_QUIET_NS = 365 * 86_400 * 1_000_000_000
 
 
 class Poller:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, clock: Clock, ledger: Ledger, threads: Threads, watchers: Waiters) -> None:
+        self._clock, self._ledger, self._threads, self._watchers = clock, ledger, threads, watchers
         self._empty_polls = 0  # Since the event loop last had a turn.
         self._first_empty = 0
         self._task = 0
@@ -32,10 +30,10 @@ class Poller:
 
     def note_empty_call(self) -> None:
         """A call that does not wait moved no op. The workers need a turn of the loop."""
-        loop = self._runtime.loop
-        if loop is None or not loop.is_running():
+        loop = self._clock.loop
+        if not loop.is_running():
             return
-        now, task = time.monotonic_ns(), id(asyncio.current_task(loop))
+        now, task = time.perf_counter_ns(), id(asyncio.current_task(loop))
         if not self._empty_polls:
             loop.call_soon(self._note_turn)
         if not self._empty_polls or task != self._task:  # Many tasks that try once are no spin.
@@ -54,21 +52,19 @@ class Poller:
 
     def _let_engines_run(self, now: int) -> None:
         """A busy loop takes the GIL back before an engine's thread can, so hand it over."""
-        if self._runtime.crew.threads_at_work and now - self._gave_up_gil > _GIL_INTERVAL_NS:
+        if self._threads.at_work and now - self._gave_up_gil > _GIL_INTERVAL_NS:
             time.sleep(0)
-            self._gave_up_gil = time.monotonic_ns()
+            self._gave_up_gil = time.perf_counter_ns()
 
     async def poll(self) -> None:
-        runtime = self._runtime
-        runtime.check_loop()
-        if runtime.loop is not asyncio.get_running_loop() or not runtime.clock.virtual:
-            self._let_engines_run(time.monotonic_ns())
+        clock = self._clock
+        if clock.loop is not asyncio.get_running_loop() or not clock.virtual:
+            self._let_engines_run(time.perf_counter_ns())
             await asyncio.sleep(0)
             return
         # The caller may be watching the clock or another task, so time moves in steps. They grow
         # with the silence: an idle hour costs 300 polls, and a poller overshoots by 1/16 at most.
-        clock, scheduler = runtime.clock, runtime.scheduler
-        now, activity = clock.now(), (scheduler.accepted, scheduler.unfinished)
+        now, activity = clock.now(), (self._ledger.accepted, self._ledger.count_ended())
         if activity != self._activity:
             self._activity, self._quiet_since = activity, now
         elif not self._parked:  # Time that the caller spent elsewhere was not spent polling.
@@ -82,7 +78,7 @@ class Poller:
             )
         self._parked += 1
         try:
-            await runtime.watchers.wait(clock, until=now + max(quiet // 16, _MIN_STEP_NS))
+            await self._watchers.wait(clock, until=now + max(quiet // 16, _MIN_STEP_NS))
         finally:
             self._parked -= 1
             self._last_return = clock.now()

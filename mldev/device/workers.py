@@ -1,212 +1,92 @@
-"""The worker tasks, one for each engine: pop a run, compute it, let its time pass, finish it."""
-
-from __future__ import annotations
+"""A worker task: it pops work, validates it, executes it and completes it."""
 
 import asyncio
-import heapq
-from collections.abc import Callable, Coroutine
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import traceback
 
-import anyio
-
-from mldev.core.work import Engine, Run
-from mldev.device import blas
-from mldev.engines.program import Executor, Outcome, finish_now, take_inputs
-from mldev.engines.threads import EngineThread
-from mldev.device.waiters import Waiters, resolve
-from mldev.errors import ErrorCode, OpError, StateError
-
-if TYPE_CHECKING:
-    from mldev.device.driver import Runtime
+from mldev.core.job import Result
+from mldev.core.models import Form, Problem
+from mldev.core.op import Op
+from mldev.core.runs import Run
+from mldev.device.crew import Crew
+from mldev.device.driver import Driver
+from mldev.device.leases import Lease
+from mldev.engines.program import Outcome
+from mldev.errors import ErrorCode, OpError
 
 MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
-_MAX_CATCH_UP_NS = 50_000_000  # How far modelled time may trail a stalled event loop.
-
-_function_tasks: set[asyncio.Task[Outcome]] = set()  # The loop holds only weak references.
+_GRAPHS_OWN = (ErrorCode.INVALID_INPUT, ErrorCode.INVALID_OUTPUT)
 
 
-class Crew:
-    """The workers from one start to the next stop, reset or crash.
+async def work(driver: Driver, crew: Crew) -> None:
+    await Worker(driver, crew).serve()
 
-    Their task group lives in a task of its own, so a device can be entered and left in different
-    tasks.
-    """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._clock = runtime.clock
-        self._active = True
-        self._idle: list[tuple[int, asyncio.Future[None]]] = []  # A heap: lowest engine first.
-        self._scope: anyio.CancelScope | None = None
-        self.can_wake = False  # A worker is idle, and none is already on its way.
-        self._waking = False
-        self.threads_at_work = 0
+class Worker:
+    def __init__(self, driver: Driver, crew: Crew) -> None:
+        self._driver, self._crew, self._clock = driver, crew, driver.clock
+        self._awake_since = 0
+        self._wake_up()
 
-    def wake(self) -> None:
-        """Wake one idle worker. If it finds a run, it wakes the next."""
-        if self.can_wake:
-            self.can_wake, self._waking = False, True
-            resolve(heapq.heappop(self._idle)[1])
-
-    def dismiss(self) -> None:
-        self._active = False
-        blas.release_threads(self)
-        if self._scope is not None:
-            self._scope.cancel()
-
-    async def host(self) -> None:
-        async with anyio.create_task_group() as group:
-            self._scope = group.cancel_scope
-            for engine in self._runtime.scheduler.engines:
-                group.start_soon(self._work, engine, name=f"mldev engine {engine.index}")
-            if self._active:
-                await self._clock.loop.create_future()  # Until dismissed, even if all engines hang.
-
-    def host_ended(self, _: object) -> None:
-        self._crash(StateError("the device's workers were cancelled from outside"))
-
-    def _crash(self, cause: BaseException) -> None:
-        if self._active:
-            self._runtime.crash(cause)
-
-    async def _work(self, engine: Engine) -> None:
-        thread = EngineThread(f"mldev-engine-{engine.index}", self._clock.loop)
-        try:
-            await self._serve(engine, thread)
-        except asyncio.CancelledError:
-            self.host_ended(None)
-            raise
-        except (GeneratorExit, KeyboardInterrupt):
-            raise
-        except BaseException as cause:
-            self._crash(cause)
-        finally:
-            thread.close()
-
-    async def _serve(self, engine: Engine, thread: EngineThread) -> None:
-        runtime, clock = self._runtime, self._clock
-        scheduler, now = runtime.scheduler, clock.now
-        free_since, awake_since = None, now()
-        while self._active and not engine.hung:
-            if runtime.arriving is not None:
-                runtime.admit_calls()
-            run = (
-                scheduler.start_run(engine, now(), free_since) if scheduler.backlog.forms else None
-            )
-            runtime.note_progress()
-            if run is None:
-                if scheduler.unfinished:
-                    runtime.arm_timer()
-                wake_up = clock.loop.create_future()
-                heapq.heappush(self._idle, (engine.index, wake_up))
-                self.can_wake = not self._waking
-                await wake_up
-                self.can_wake, self._waking = bool(self._idle), False
-                free_since, awake_since = None, now()
+    async def serve(self) -> None:
+        """Ops of a new form come to be validated first. Runs then hold valid ops only."""
+        while True:
+            work = await self._pop()
+            if isinstance(work, Form):
+                self._validate(work)
                 continue
-            if self.can_wake and scheduler.backlog.forms:
-                self.wake()
-            if engine.hung:
-                return
-            outcome, ended, waited = await self._perform(run, thread)
-            if not self._active:
-                return
-            scheduler.finish(run, ended, outcome.columns, outcome.failures, outcome.marks)
-            free_since = ended if run.duration else None
-            del run, outcome  # An idle worker keeps no tensors.
-            if waited:
-                awake_since = ended
-            elif ended - awake_since > MAX_HOLD_NS:
-                await asyncio.sleep(0)
-                awake_since = now()
+            with Lease(self._driver, work) as lease:
+                parts = [work.ops()]
+                while ops := _next_part(work, parts):
+                    parts += self._complete(work, ops, await lease.execute(work.job(ops)))
 
-    async def _perform(self, run: Run, thread: EngineThread) -> tuple[Outcome, int, bool]:
-        """Returns the outcome, when the run ended, and whether the loop has had its share."""
-        clock = self._clock
-        executor: Executor = run.model.owner._executor
-        due = run.started + run.duration if run.duration else 0
-        job = take_inputs(run)
-        waited = executor.is_async or (not clock.virtual and executor.needs_thread(run.nb_batches))
-        if not waited:
-            outcome = await executor.compute(*job)
-        elif executor.is_async:
-            outcome = await self._call_in_task(run, executor.compute(*job), self._claim(run))
+    async def _pop(self) -> Form | Run:
+        if self._clock.virtual:
+            self._clock.virtual.note_progress()
+        elif self._clock.now() - self._awake_since > MAX_HOLD_NS:
+            self._driver.publish()
+            await asyncio.sleep(0)
+            self._awake_since = self._clock.now()
+        while (work := self._driver.pop()) is None:
+            await self._crew.rest()
+            self._wake_up()
+        return work
+
+    def _wake_up(self) -> None:
+        self._crew.note_awake()
+        self._awake_since = self._clock.now()
+
+    def _validate(self, form: Form) -> None:
+        self._driver.deployments[form.model].validator.validate(form)
+
+    def _complete(self, run: Run, ops: list[Op], outcome: Outcome) -> list[list[Op]]:
+        """End `ops`, or return their halves to try again, so that only the guilty op fails."""
+        driver, halves = self._driver, []
+        if isinstance(outcome, Result):
+            driver.scheduler.computed(run, ops, outcome, driver.catch_up())
+        elif isinstance(outcome, KeyboardInterrupt):
+            raise outcome
+        elif not isinstance(outcome, Exception | asyncio.CancelledError):
+            driver.crash(outcome)
+        elif len(ops) == 1:
+            problem = _as_problem(outcome, run.model.name)
+            driver.scheduler.raised(run, ops[0], problem, driver.catch_up())
         else:
-            if executor.uses_blas:
-                blas.limit_threads(self)
-            release = self._claim(run)
-            # One hop serves for the call and the sleep, unless another engine awaits the call.
-            not_before = 0 if release and len(self._runtime.scheduler.engines) > 1 else due
-            self.threads_at_work += 1
-            try:
-                outcome = await thread.call(partial(finish_now, executor, job), not_before, release)
-            finally:
-                self.threads_at_work -= 1
+            halves = [ops[len(ops) // 2 :], ops[: len(ops) // 2]]
+        if run.size and run.heap is None:  # Those that have ended need not wait for the rest.
+            driver.publish()
+        return halves
 
-        if clock.virtual:
-            outcome.marks = ()
-            if due > clock.now():
-                await Waiters().wait(clock, until=due)
-            clock.virtual.note_progress()
-            return outcome, clock.now(), True
-        if due and due > clock.now():
-            await thread.call(lambda: None, due)
-            waited = True
-        if executor.is_steady:
-            executor.learn(job[2], run.nb_batches, outcome)
-        ended = clock.now()
-        if outcome.elapsed < run.duration:
-            # The engine was done at its deadline, however late this task has been woken.
-            ended = max(due, ended - _MAX_CATCH_UP_NS)
-        return outcome, ended, waited
 
-    def _claim(self, run: Run) -> Callable[[], None] | None:
-        """Keep other engines from a model whose calls may not overlap, and return the release.
+def _next_part(run: Run, parts: list[list[Op]]) -> list[Op]:
+    while parts:
+        if ops := run.remaining(parts.pop()):
+            return ops
+    return []
 
-        An abandoned call keeps its claim until it returns, so no threads pile up behind it.
-        """
-        model, has_duration = run.model, bool(run.duration)
-        if model.owner._executor.graph.concurrent:
-            return None
-        model.in_call = True
 
-        def release() -> None:
-            model.in_call = False
-            if has_duration or not self._active:  # Otherwise this worker is about to ask again.
-                self._runtime.crew.wake()
-
-        return release
-
-    async def _call_in_task(
-        self, run: Run, call: Coroutine[Any, Any, Outcome], release: Callable[[], None] | None
-    ) -> Outcome:
-        """An async function gets a task of its own, to be cancelled once and then not waited for.
-
-        That happens when the run is abandoned, or all its ops have timed out or been withdrawn.
-        """
-        watchers, is_over, is_cancelled = self._runtime.watchers, False, False
-
-        def end(_: object) -> None:
-            nonlocal is_over
-            _function_tasks.discard(task)
-            if release is not None:
-                release()
-            is_over = True  # Only now, or the worker could go idle while its model is claimed.
-            watchers.wake()
-
-        task = self._clock.loop.create_task(call, name=f"mldev call of {run.model.name!r}")
-        _function_tasks.add(task)
-        task.add_done_callback(end)
-        try:
-            while not is_over:
-                if not (is_cancelled or any(op._span is run for op in run.ops)):
-                    is_cancelled = task.cancel()
-                await watchers.wait(self._clock)
-        finally:
-            if not is_cancelled:
-                task.cancel()
-        if not task.cancelled():
-            return task.result()
-        error = OpError(ErrorCode.KERNEL_FAILED, f"the call of {run.model.name!r} was cancelled")
-        return Outcome((), dict.fromkeys(range(len(run.ops)), error))
+def _as_problem(error: BaseException, model: str) -> Problem:
+    if isinstance(error, OpError) and error.code in _GRAPHS_OWN:
+        return Problem(error.code, f"model {model!r}: {error.message}")
+    # Unlike str(), this survives an exception whose __str__ raises.
+    text = traceback.format_exception_only(error)[0].strip()
+    return Problem(ErrorCode.KERNEL_FAILED, f"model {model!r} raised {text}", error)

@@ -1,97 +1,63 @@
-"""Daemon threads for loading and kernels. A stuck one holds up neither the loop nor exit."""
+"""Daemon threads for kernels and loading. A stuck one holds up neither the loop nor exit."""
 
 import asyncio
 import contextlib
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from mldev.clock.nanoseconds import Clock
 
 T = TypeVar("T")
-_Outcome = tuple[Any, BaseException | None]
-_Job = tuple[Callable[[], Any], int, asyncio.Future[_Outcome], Callable[[], None] | None]
+_Errands: TypeAlias = SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]] | None]
 
 _JOIN_SECONDS = 0.1
 
 
-class EngineThread:
-    """Runs one call at a time. The thread starts with the first."""
+class Threads:
+    """As many as there are calls at a time. The one that was last used is used first."""
 
-    def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._closed = threading.Event()
-        self._in_call = False
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+    def __init__(self, loop: asyncio.AbstractEventLoop, name: str) -> None:
+        self._loop, self._name = loop, name
+        self._idle: list[_Errands] = []
+        self._threads: dict[_Errands, threading.Thread] = {}
 
-    async def call(
-        self,
-        function: Callable[[], T],
-        not_before: int = 0,
-        on_return: Callable[[], None] | None = None,
-    ) -> T:
-        """Return `function()`, no earlier than `not_before` on the monotonic clock.
+    @property
+    def at_work(self) -> int:
+        return len(self._threads) - len(self._idle)
 
-        A sleep on the thread is about ten times as punctual as a timer of the loop. `on_return` is
-        called on the loop when the thread has done with the call, even an abandoned one.
-        """
-        if self._thread.ident is None:
-            try:
-                self._thread.start()
-            except RuntimeError:  # The system has no thread to give.
-                if on_return is not None:
-                    on_return()
-                raise
-        future = self._loop.create_future()
-        self._in_call = True
-        self._jobs.put((function, not_before, future, on_return))
-        result: T
-        result, error = await future
-        if error is not None:
-            raise error
-        return result
+    def call(self, function: Callable[[], T], deliver: Callable[[T], object]) -> None:
+        """Call `function`, which must not raise, on a thread, and then `deliver` on the loop."""
+        if self._idle:
+            errands = self._idle.pop()
+        else:
+            errands, name = SimpleQueue(), f"{self._name}-{len(self._threads)}"
+            thread = threading.Thread(target=self._serve, args=[errands], name=name, daemon=True)
+            thread.start()
+            self._threads[errands] = thread
+        errands.put((function, deliver))
 
-    def close(self) -> None:
-        """End the thread. A running call is abandoned, and the thread ends when it returns."""
-        self._closed.set()
-        self._jobs.put(None)
-        if self._thread.ident is not None and not self._in_call:
-            self._thread.join(_JOIN_SECONDS)
+    def dismiss(self) -> None:
+        """End the idle threads now, and the others when their calls return."""
+        for errands in self._threads:
+            errands.put(None)
+        for errands in self._idle:
+            self._threads[errands].join(_JOIN_SECONDS)
+        self._idle, self._threads = [], {}
 
-    def _serve(self) -> None:
-        while self._serve_one():
-            pass
+    def _serve(self, errands: _Errands) -> None:
+        while (errand := errands.get()) is not None:
+            returned = errand[0]()
+            with contextlib.suppress(RuntimeError):  # The loop has closed on an abandoned call.
+                self._loop.call_soon_threadsafe(self._return, errands, errand[1], returned)
+            del errand, returned  # An idle thread keeps no tensors.
 
-    def _serve_one(self) -> bool:
-        """Its own frame, so that an idle thread holds none of the last run's tensors."""
-        job = self._jobs.get()
-        if job is None:
-            return False
-        function, not_before, future, on_return = job
-        outcome: _Outcome
-        try:
-            outcome = None if self._closed.is_set() else function(), None
-        except BaseException as error:
-            outcome = None, error
-        self._in_call = False
-        while not_before and (left := not_before - time.monotonic_ns()) > 0:
-            if self._closed.wait(min(left / 1e9, threading.TIMEOUT_MAX)):
-                break
-        with contextlib.suppress(RuntimeError):  # The loop has closed on an abandoned call.
-            self._loop.call_soon_threadsafe(_deliver, future, outcome, on_return)
-        return True
-
-
-def _deliver(
-    future: asyncio.Future[_Outcome], outcome: _Outcome, on_return: Callable[[], None] | None
-) -> None:
-    if not future.done():
-        future.set_result(outcome)
-    if on_return is not None:
-        on_return()
+    def _return(self, errands: _Errands, deliver: Callable[[T], object], returned: T) -> None:
+        if errands in self._threads:
+            self._idle.append(errands)
+        deliver(returned)
 
 
 async def off_loop(clock: Clock, function: Callable[[], T]) -> T:
@@ -99,8 +65,18 @@ async def off_loop(clock: Clock, function: Callable[[], T]) -> T:
     if clock.virtual:
         await asyncio.sleep(0)
         return function()
-    thread = EngineThread("mldev-control", clock.loop)
+    outcome, returned = Future[T](), asyncio.Event()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threads = Threads(clock.loop, "mldev-control")
+    threads.call(attempt, lambda _: returned.set())
     try:
-        return await thread.call(function)
+        await returned.wait()
     finally:
-        thread.close()
+        threads.dismiss()
+    return outcome.result()

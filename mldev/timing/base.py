@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from mldev.arguments import MAX_SECONDS, as_number, as_seconds
+from mldev.arguments import as_number, as_seconds
 from mldev.descriptors.base import Cost
 from mldev.errors import ValidationError
 
@@ -74,70 +74,67 @@ class BuiltinTimingModel(TimingModel):
 Timing: TypeAlias = TimingModel | Callable[[int], float]
 
 
-def check(timing: object) -> None:
+def check(timing: object, role: str = "timing") -> None:
     """Raise `ValidationError` unless `timing` is a timing model."""
     if isinstance(timing, TimingModel):
         kind = type(timing)
         if kind.seconds is TimingModel.seconds and kind.prepare is TimingModel.prepare:
-            raise ValidationError(f"timing: {kind.__name__} must define seconds(nb_batches)")
+            raise ValidationError(f"{role}: {kind.__name__} must define seconds(nb_batches)")
         as_jitter(timing.jitter)
         as_seconds(timing.switch, "switch")
+        as_seconds(timing.per_unit, "per_unit")
     elif isinstance(timing, type) or not callable(timing) or inspect.iscoroutinefunction(timing):
         raise ValidationError(
-            "timing: expected a timing model such as Linear(fixed, per_batch), or a plain "
+            f"{role}: expected a timing model such as Linear(fixed, per_batch), or a plain "
             f"function from the batch count to seconds, got {reprlib.repr(timing)}"
         )
 
 
-def bind(
-    timing: Timing,
-    *,
-    name: str,
-    min_batches: int,
-    max_batches: int,
-    batch_step: int,
-    costs: Sequence[Cost] | None,
-    seed: int,
-) -> Callable[[int, bool], int]:
-    """Return a function from a run's batch count, and whether it switches model, to nanoseconds.
+@attrs.frozen(kw_only=True)
+class BoundTiming:
+    """A timing model for one loaded model, with a random stream of its own.
 
-    Raises `ValidationError` if `timing` cannot time this model. The function raises what a user's
-    model raises, and `ValidationError` if that returns anything but seconds.
+    The functions give the seconds for a batch count, before `per_unit`, jitter and `switch`.
     """
-    check(timing)
+
+    label: str
+    draw_seconds: Callable[[int], Any] | None
+    """None if every run takes the mean. A user's function may raise, or return anything."""
+    mean_seconds: Callable[[int], float] | None = None
+    """Known for built-in models only."""
+    draw_jitter: Callable[[], float] | None = None
+    per_unit: float = 0.0
+    switch: float = 0.0
+    concurrent: bool = True
+
+
+def bind(timing: Timing, model: ModelTraits, seed: int, role: str = "timing") -> BoundTiming:
+    """Raises `ValidationError` if `timing` cannot time this model. `role` names the option."""
+    check(timing, role)
+    label = f"{role} of {model.name!r}"
+    if not isinstance(timing, TimingModel):
+        return BoundTiming(label=label, draw_seconds=timing)
     # Unlike hash(), seeding by a string is the same in every process.
-    rng = random.Random(f"timing/{seed}/{name}")
-    if isinstance(timing, TimingModel):
-        model = ModelTraits(
-            name=name,
-            min_batches=min_batches,
-            max_batches=max_batches,
-            batch_step=batch_step,
-            costs=costs,
-        )
-        seconds = _with_jitter(timing.prepare(model, rng), as_jitter(timing.jitter), rng)
-        switch_ns = round(timing.switch * 1e9)
-    else:
-        seconds, switch_ns = timing, 0
-
-    def duration_ns(nb_batches: int, switched: bool) -> int:
-        value: Any = seconds(nb_batches)
-        if type(value) is not float or not 0.0 <= value <= MAX_SECONDS:
-            value = as_seconds(value, f"timing of {name!r} at {nb_batches} batches")
-        duration: int = round(value * 1e9)
-        return duration + switch_ns if switched else duration
-
-    # With no draws, a built-in model gives each size one time. A user's subclass of it may not.
-    is_built_in = type(timing).__module__.startswith("mldev.timing.")
-    is_fixed = is_built_in and not any(getattr(timing, draw, None) for draw in ("jitter", "spread"))
-    return functools.cache(duration_ns) if is_fixed else duration_ns
+    rng = random.Random(f"{role}/{seed}/{model.name}")
+    seconds = timing.prepare(model, rng)
+    draw: Callable[[int], float] | None = seconds
+    mean = None
+    if type(timing).__module__.startswith("mldev.timing."):  # A user's subclass may do anything.
+        draw = seconds if getattr(timing, "spread", ()) else None
+        mean = seconds if draw is None else timing.seconds
+    return BoundTiming(
+        label=label,
+        draw_seconds=draw,
+        mean_seconds=mean,
+        draw_jitter=_jitter_draws(as_jitter(timing.jitter), rng),
+        per_unit=timing.per_unit,
+        switch=timing.switch,
+        concurrent=timing.concurrent,
+    )
 
 
-def _with_jitter(
-    seconds: Callable[[int], float], jitter: float, rng: random.Random
-) -> Callable[[int], float]:
+def _jitter_draws(jitter: float, rng: random.Random) -> Callable[[], float] | None:
     if jitter < 1e-9:  # No clock could show it, and its square may round to 0.
-        return seconds
-    variance, draw = jitter * jitter, rng.gammavariate
-    shape = 1 / variance
-    return lambda nb_batches: seconds(nb_batches) * draw(shape, variance)
+        return None
+    variance = jitter * jitter
+    return functools.partial(rng.gammavariate, 1 / variance, variance)

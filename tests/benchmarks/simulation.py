@@ -108,7 +108,7 @@ def _timed(simulate, rate, ops):
 
 
 def compare(ops=OPS, rounds=ROUNDS):
-    print(f"{ops:,} ops, CPU seconds, best of {rounds} interleaved. Targets: 2x Store, 3x Resource")
+    print(f"{ops:,} ops, CPU seconds, best of {rounds} interleaved. Targets: 6x and 8x Store")
     for load in LOADS:
         runs = {simulate: [] for simulate in (with_mldev, with_store, with_resource)}
         for _ in range(rounds):

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.usefixtures("clips")
 
 def test_version_through_python_m():
     done = subprocess.run([sys.executable, "-m", "mldev", "--version"], capture_output=True)
-    assert (done.returncode, done.stdout.split()) == (0, [b"mldev", version("mldev-sim").encode()])
+    name, number, build = done.stdout.decode().strip().split(" ", 2)
+    assert (done.returncode, name, number) == (0, "mldev", version("mldev-sim"))
+    assert build in ("(compiled)", "(not compiled)")
 
 
 def test_a_python_without_lzma_loads_every_command():

@@ -1,6 +1,4 @@
-"""The event heap against a real `Device` under `mldev.simulate`, event for event."""
-
-import asyncio
+"""The virtual runner against a real `Device` under `mldev.simulate`, event for event."""
 
 import pytest
 from hypothesis import given, settings
@@ -8,24 +6,15 @@ from hypothesis import strategies as st
 
 import mldev
 from mldev import faults, harness
-from mldev.timeline import DepthEvent, RunEvent
+from mldev.core.events import DepthEvent, RunEvent, TransferEvent
 from mldev.harness.report.summary import summarize
-from mldev.harness.runners.heap import HeapDriver
-from mldev.harness.runners.live import LiveDriver
+from mldev.harness.runners.books import Books
+from mldev.harness.runners.heap import VirtualRunner
+from mldev.harness.runners.live import RealRunner
 from mldev.harness.runners.models import GraphCache, load_models
-from mldev.harness.runners.client import Traffic
 from mldev.harness.scenario.reader import BUILT_IN
-from mldev.timing import Linear
-from support.scenarios import EXAMPLES
-
-
-class SendsLast(LiveDriver):
-    """An op that arrives in the very nanosecond that a run ends comes after it, as on the heap."""
-
-    async def _sleep_until(self, due):
-        await super()._sleep_until(due)
-        for _ in range(12):
-            await asyncio.sleep(0)
+from mldev.timing import Linear, Table
+from support.scenarios import EXAMPLES, simple
 
 
 def events_of(timeline, end):
@@ -33,22 +22,24 @@ def events_of(timeline, end):
     depths = {e[:2]: e for e in timeline.events if isinstance(e, DepthEvent)}
     others = [e for e in timeline.events if not isinstance(e, DepthEvent)]
     # A device closes with its last op, and does not wait for a run whose ops have all timed out.
-    others = [e._replace(ended=min(e.ended, end)) if isinstance(e, RunEvent) else e for e in others]
+    spans = RunEvent, TransferEvent
+    others = [e._replace(ended=min(e.ended, end)) if isinstance(e, spans) else e for e in others]
     return sorted(map(repr, [*others, *depths.values()]))
 
 
 def assert_same_on_both(scenario):
     loaded, outcomes = load_models(scenario, GraphCache()), []
-    for drive in (
-        lambda *arguments: HeapDriver(*arguments).run(),
-        lambda *arguments: mldev.simulate(SendsLast(*arguments).run),
+    for runner, drive in (
+        (VirtualRunner, lambda runner: runner.run()),
+        (RealRunner, lambda runner: mldev.simulate(runner.run_async)),
     ):
-        traffic, timeline = Traffic(scenario, scenario.seed, lambda share: None), mldev.Timeline()
-        drive(loaded, traffic, timeline)
-        report = summarize(scenario, [traffic.close()])
+        books, timeline = Books(scenario, lambda share: None), mldev.Timeline()
+        report = summarize(
+            scenario, [drive(runner(scenario, loaded, scenario.seed, books, timeline))]
+        )
         total = report.total
         assert total.offered == total.completed + total.rejected + total.failed
-        outcomes.append((events_of(timeline, traffic.recorder.end), report))
+        outcomes.append((events_of(timeline, books.recorder.end), report))
     assert outcomes[0][0] == outcomes[1][0]
     assert outcomes[0][1] == outcomes[1][1]
     return outcomes[0][1]
@@ -60,6 +51,11 @@ def assert_same_on_both(scenario):
 def test_examples(path):
     report = assert_same_on_both(harness.read_scenario(path, duration=0.15, warmup=0.02))
     assert report.total.completed > 100
+
+
+def test_an_op_that_arrives_as_a_run_ends_finds_its_room():
+    scenario = simple(harness.Constant(1000), 1.0, queue_size=1)
+    assert assert_same_on_both(scenario).total.completed == 1000
 
 
 # Round numbers, so that arrivals, run ends, waits and timeouts often fall in the same instant.
@@ -75,8 +71,16 @@ ARRIVALS = st.sampled_from(
     ]
 )
 TIMINGS = st.sampled_from(
-    [Linear(1e-3), Linear(5e-4, 5e-4, switch=5e-4), Linear(1e-3, 1e-4, jitter=0.5)]
+    [
+        Linear(1e-3),
+        Linear(5e-4, 5e-4, switch=5e-4),
+        Linear(1e-3, 1e-4, jitter=0.5),
+        Linear(5e-4, per_unit=2.5e-4),
+        Table({1: 5e-4, 4: 2e-3}, concurrent=False),
+        lambda nb_batches: 5e-4 * nb_batches,
+    ]
 )
+TRANSFERS = st.sampled_from([None, None, Linear(5e-4), Linear(0, per_unit=1e-4, jitter=0.3)])
 FAULTS = st.sampled_from(
     [
         faults.Fail(probability=0.2),
@@ -93,6 +97,7 @@ def scenarios(draw):
         return draw(st.sampled_from(values))
 
     rules = draw(st.lists(FAULTS, max_size=2))
+    engines, size = pick(1, 2, 3), pick(1, 3, 8, 64)
     hangs = any(isinstance(rule, faults.Hang) for rule in rules)
     return harness.Scenario(
         duration=0.02,
@@ -100,10 +105,11 @@ def scenarios(draw):
         seed=pick(0, 1, 2),
         faults=rules,
         device=harness.DeviceSpec(
-            engines=pick(1, 2, 3),
+            engines=engines,
             queue_pairs=2,
-            queue_size=pick(3, 8, 64),
+            queue_size=size,
             weights=pick([], [3, 1]),
+            priorities=pick([], [], [0, 1], [2, -1]),
             op_timeout=pick(0.003, 0.01) if hangs else pick(None, None, 0.003),
         ),
         models=[
@@ -113,6 +119,11 @@ def scenarios(draw):
                 merge=pick(True, True, False),
                 max_wait=pick(0, 0, 0.001),
                 timing=draw(TIMINGS),
+                buckets=pick(None, None, [2, 4]),
+                max_total_length=pick(None, None, 8),
+                pin=pick(None, None, [0], [engines - 1]),
+                transfer_in=draw(TRANSFERS),
+                transfer_out=draw(TRANSFERS),
             )
             for name in "ab"
         ],
@@ -121,8 +132,10 @@ def scenarios(draw):
                 model=pick("a", "b"),
                 arrivals=arrivals,
                 queue_pair=pick(0, 1),
-                burst=pick(1, 1, 3),
+                burst=min(pick(1, 1, 3), size),
                 batches=pick(1, 2),
+                timeout=pick(None, None, 0.002, 0.005),
+                length=pick(None, 3, [0, 2, 5]),
             )
             for arrivals in draw(st.lists(ARRIVALS, min_size=1, max_size=3))
         ],
@@ -130,6 +143,6 @@ def scenarios(draw):
 
 
 @given(scenarios())
-@settings(max_examples=100)
+@settings(max_examples=300)
 def test_any_scenario(scenario):
     assert_same_on_both(scenario)

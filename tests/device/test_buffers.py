@@ -128,10 +128,9 @@ async def test_quantize_rounds_ties_away_and_saturates(device):
         model.dequantize(sample(0))
 
 
-async def test_verdicts_are_cached_within_a_bound(device, monkeypatch):
-    monkeypatch.setattr("mldev.device.intake.MAX_CACHED_VERDICTS", 8)
+async def test_forms_are_remembered_within_a_bound(device, monkeypatch):
+    monkeypatch.setattr("mldev.device.intake.MAX_FORMS", 8)
     model = await device.deploy(doubler(info=TensorInfo((1, None)), blocking=False), merge=True)
     for width in range(1, 40):
         assert (await model.infer(np.ones((1, width), "f4")))[0].sum() == 2 * width
-    assert len(model._intake._verdicts) <= 8
-    assert len(model._intake._forms) <= 9
+    assert len(model._intake._forms) <= 8

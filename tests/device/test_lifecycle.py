@@ -5,11 +5,9 @@ import threading
 
 import anyio
 import pytest
-import threadpoolctl
 
 import mldev
 from mldev import Device, DeviceState, ModelState, OpError, StateError
-from mldev.demo import tone_samples, tones_model
 from mldev.faults import Crash, InjectedCrash
 from support.functions import Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle, users
 
@@ -290,28 +288,6 @@ def test_a_device_that_is_never_closed_lets_its_loop_end():
         return ops
 
     assert codes(asyncio.run(main())) == codes(mldev.simulate(main)) == ["DEVICE_FAULT"]
-
-
-def test_the_blas_limit_stands_while_any_device_needs_it():
-    def blas_threads():
-        pools = threadpoolctl.threadpool_info()
-        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
-
-    async def use(device):
-        await (await device.deploy(tones_model())).infer(tone_samples(4, 0)[0])
-
-    async def main():
-        async with Device() as outer:
-            await use(outer)
-            async with Device(engines=2) as inner:
-                await use(inner)
-            assert blas_threads() == {1}
-
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        if blas_threads() != {2}:
-            pytest.skip("this BLAS has no thread pool to limit")
-        asyncio.run(main())
-        assert blas_threads() == {2}
 
 
 async def test_callers_that_wait_for_room_hear_of_an_unload_and_a_stop(device, model):

@@ -133,7 +133,7 @@ async def test_large_ops_are_read_ahead_within_a_byte_budget(device, qp, monkeyp
     results = qp.map(ops_of(await device.deploy(gate.graph), range(20)))
     first = asyncio.ensure_future(anext(results))
     await settle()
-    assert qp.in_flight == 3
+    assert qp.in_flight == 4
     gate.open()
     assert users([await first] + [op async for op in results]) == list(range(20))
 

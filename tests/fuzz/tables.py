@@ -18,19 +18,19 @@ SAMPLES = [
 
 def read_or_refuse(path):
     """Return whether the file loads. A table that loads must time every run that it covers."""
+    from mldev.core.durations import Durations
     from mldev.errors import ValidationError
-    from mldev.timing import Table, bind
+    from mldev.timing import ModelTraits, Table, bind
 
     try:
         table = Table.load(path)
     except ValidationError:
         return False
     low, high = min(table.times), max(table.times)
-    duration = bind(
-        table, name="m", min_batches=low, max_batches=high, batch_step=1, costs=None, seed=0
-    )
+    model = ModelTraits(name="m", min_batches=low, max_batches=high, batch_step=1, costs=None)
+    durations = Durations(bind(table, model, 0))
     for nb_batches in low, (low + high) // 2, high:
-        assert 0 <= duration(nb_batches, False) < math.inf
+        assert 0 <= durations.draw(nb_batches, nb_batches) < math.inf
     return True
 
 

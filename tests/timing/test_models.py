@@ -7,21 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mldev.core.durations import Durations
 from mldev.descriptors.base import Cost
 from mldev.errors import ValidationError
-from mldev.timing import Linear, Roofline, Table, TimingModel, bind, check
+from mldev.timing import Linear, ModelTraits, Roofline, Table, TimingModel, bind, check
 
 
-def bound(timing, **changes):
-    model = {
-        "name": "m",
-        "min_batches": 1,
-        "max_batches": 8,
-        "batch_step": 1,
-        "costs": None,
-        "seed": 0,
-    }
-    return bind(timing, **model | changes)
+def bound(timing, seed=0, **changes):
+    """The nanoseconds of the next run, from its batch count and whether it switches model."""
+    model = {"name": "m", "min_batches": 1, "max_batches": 8, "batch_step": 1, "costs": None}
+    durations = Durations(bind(timing, ModelTraits(**model | changes), seed))
+    return lambda batches, switched: durations.draw(batches, batches) + switched * durations.switch
 
 
 def draws(timing, count=20_000, nb_batches=1, **changes):

@@ -5,11 +5,10 @@ import functools
 import attrs
 import numpy as np
 
-from mldev.core.work import ModelSlot
-from mldev.device.catalog import LoadSettings
+from mldev.core.rules import Rules
+from mldev.device.settings import LoadSettings
 from mldev.graph import Graph
 from mldev.harness.scenario import fields
-from mldev.harness.scenario.reader import placed
 from mldev.harness.scenario.specs import ModelSpec, Scenario
 from mldev.loaders import load_graph
 from mldev.tensor import TensorInfo
@@ -20,17 +19,20 @@ class LoadedModel:
     spec: ModelSpec
     graph: Graph
     settings: LoadSettings
+    engines: int
 
-    def slot(self, seed: int) -> ModelSlot:
-        return self.settings.slot(self.graph, seed)
+    def rules(self, seed: int) -> Rules:
+        return self.settings.rules(self.graph, seed, self.engines)
 
 
 @attrs.frozen
 class Loaded:
-    """The models by name, and the batches in each stream's ops."""
+    """The models by name, the batches in each stream's ops, and each queue pair's share."""
 
     models: dict[str, LoadedModel]
     batches: list[int]
+    queue_pairs: list[tuple[int, int]]
+    """Weights and priorities."""
 
 
 class GraphCache:
@@ -42,9 +44,16 @@ class GraphCache:
     def load(self, spec: ModelSpec) -> Graph:
         if spec.source is None:
             return _graph_that_only_takes_time()
-        key = spec.source, spec.backend, repr(spec.backend_options)
+        key = spec.source, spec.backend, repr(spec.backend_options), spec.batched, spec.signature
         if key not in self._graphs:
-            self._graphs[key] = load_graph(spec.source, spec.backend, spec.backend_options)
+            self._graphs[key] = load_graph(
+                spec.source,
+                spec.backend,
+                spec.backend_options,
+                state="reset",  # A step takes as long from the initial state as from any other.
+                batched=spec.batched,
+                signature=spec.signature,
+            )
         return self._graphs[key]
 
 
@@ -56,19 +65,15 @@ def _graph_that_only_takes_time() -> Graph:
 
 
 def load_models(scenario: Scenario, graphs: GraphCache) -> Loaded:
-    models = {}
+    models, device = {}, scenario.device
+    shared = attrs.fields_dict(LoadSettings).keys() & attrs.fields_dict(ModelSpec).keys()
     for index, spec in enumerate(scenario.models):
-        with placed(f"models[{index}]"):
-            settings = LoadSettings(
-                name=spec.name,
-                min_batches=spec.min_batches,
-                max_batches=spec.max_batches,
-                merge=spec.merge,
-                max_wait=spec.max_wait,
-                timing=scenario.device.timing if spec.timing is None else spec.timing,
-            )
-            models[spec.name] = LoadedModel(spec, graphs.load(spec), settings)
-            models[spec.name].slot(scenario.seed)  # Refuses a range or timing that does not fit.
+        with fields.placed(f"models[{index}]"):
+            options = {name: getattr(spec, name) for name in shared}
+            options["timing"] = device.timing if spec.timing is None else spec.timing
+            model = LoadedModel(spec, graphs.load(spec), LoadSettings(**options), device.engines)
+            model.rules(scenario.seed)  # Refuses a range, a pin or a timing that does not fit.
+            models[spec.name] = model
     batches = []
     for index, stream in enumerate(scenario.streams):
         model = models[stream.model]
@@ -79,4 +84,6 @@ def load_models(scenario: Scenario, graphs: GraphCache) -> Loaded:
             steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
             what = f"{allowed[0]} to {allowed[-1]}{steps}, which {stream.model!r} takes"
             raise fields.expected(f"streams[{index}].batches", what, stream.batches)
-    return Loaded(models, batches)
+    weights = device.weights or [1] * device.queue_pairs
+    priorities = device.priorities or [0] * device.queue_pairs
+    return Loaded(models, batches, list(zip(weights, priorities, strict=True)))

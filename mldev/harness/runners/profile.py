@@ -12,10 +12,10 @@ import numpy as np
 
 from mldev.arguments import as_seconds, whole_number
 from mldev.core.op import Op
-from mldev.device.catalog import LoadSettings
 from mldev.device.device import Device
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
+from mldev.device.settings import LoadSettings
 from mldev.errors import StateError, ValidationError
 from mldev.graph import Graph
 from mldev.harness.runners.samples import sample_inputs

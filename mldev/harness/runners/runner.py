@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from mldev.timeline import Timeline
 from mldev.harness.report.figures import Report
 from mldev.harness.report.overload import with_overloads
 from mldev.harness.report.recorder import Recorder
 from mldev.harness.report.summary import summarize
-from mldev.harness.runners.heap import HeapDriver
-from mldev.harness.runners.live import run_in_real_time
+from mldev.harness.runners.books import Books
+from mldev.harness.runners.heap import VirtualRunner
+from mldev.harness.runners.live import RealRunner
 from mldev.harness.runners.models import GraphCache, load_models
-from mldev.harness.runners.client import Traffic
 from mldev.harness.scenario.reader import as_scenario
 from mldev.harness.scenario.specs import Scenario
+from mldev.timeline import Timeline
 
 
 def run(
@@ -40,13 +40,9 @@ def run(
 
     def replications() -> Iterator[Recorder]:
         for index in range(spec.replications):
-            traffic = Traffic(spec, spec.seed + index, advance)
-            own_timeline = None if index else timeline
-            if spec.clock == "virtual":
-                HeapDriver(loaded, traffic, own_timeline).run()
-            else:
-                run_in_real_time(loaded, traffic, own_timeline)
-            yield traffic.close()
+            runner = VirtualRunner if spec.clock == "virtual" else RealRunner
+            books = Books(spec, advance)
+            yield runner(spec, loaded, spec.seed + index, books, None if index else timeline).run()
 
     report = with_overloads(spec, summarize(spec, replications()), run)
     if timeline is None or trace is None:

@@ -13,9 +13,9 @@ import attrs
 import numpy as np
 
 from mldev import timing as timings
-from mldev.device.catalog import MAX_BATCHES
 from mldev.device.device import DEFAULT_QUEUE_SIZE
 from mldev.device.info import Limits
+from mldev.device.settings import MAX_BATCHES
 from mldev.errors import ValidationError
 from mldev.faults import Fault, Hang
 from mldev.graph import Graph

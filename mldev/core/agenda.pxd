@@ -1,0 +1,13 @@
+cimport cython
+from mldev.core.heap cimport Entry, Heap
+
+cdef long long NEVER
+
+@cython.final
+cdef class Agenda:
+    cdef Heap _events
+    cdef long long _count
+    cpdef long long next_time(self)
+    cdef void add(self, Entry event, long long when)
+    cdef void add_timeout(self, Entry event, long long when)
+    cdef Entry pop(self)

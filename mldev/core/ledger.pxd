@@ -1,0 +1,29 @@
+cimport cython
+from mldev.core.models cimport ScheduledModel
+from mldev.core.op cimport Line, Op, Outlet
+from mldev.core.sessions cimport SessionState
+
+cdef object _STARTED, _STOPPING
+
+@cython.final
+cdef class Ledger:
+    cdef readonly long long accepted, model_stops
+    cdef Line next_steps
+    cdef object _log
+    cdef list _unfinished, _news
+    cpdef long long count_unfinished(self)
+    cpdef long long count_ended(self)
+    cpdef list unfinished(self)
+    @cython.locals(session=SessionState)
+    cdef void accept(self, Op op, long long now, long long since)
+    @cython.locals(session=SessionState, last=Op)
+    cdef void end(self, Op op, long long now, object problem)
+    cdef void settle_stop(self, ScheduledModel model)
+    cpdef bint has_news(self)
+    @cython.locals(outlet=Outlet)
+    cpdef Outlet pop_news(self)
+    cpdef void collect(self, Outlet outlet, long long max_ops, long long now, list into, bint keep)
+
+cpdef long long _sequence_of(Op op)
+cpdef list in_order(list ops)
+cdef object _event_of(Op op, long long collected)

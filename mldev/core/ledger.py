@@ -1,0 +1,155 @@
+"""The books on ops: each is accepted once, ends once and is collected once."""
+
+from typing import Any
+
+from mldev.core.events import EventLog, OpEvent
+from mldev.core.lifecycle import ModelState
+from mldev.core.models import Problem, ScheduledModel
+from mldev.core.op import Line, Op, Outlet
+from mldev.core.sessions import SessionState
+from mldev.errors import ErrorCode
+
+_STARTED, _STOPPING = ModelState.STARTED, ModelState.STOPPING
+
+
+class Ledger:
+    def __init__(self, log: EventLog | None) -> None:
+        self.accepted = 0
+        self.next_steps = Line()  # Steps whose session has just become free.
+        self.model_stops = 0
+        self._log = log
+        self._unfinished: list[Op] = []
+        self._news: list[Outlet] = []
+
+    def count_unfinished(self) -> int:
+        return len(self._unfinished)
+
+    def count_ended(self) -> int:
+        return self.accepted - len(self._unfinished)
+
+    def unfinished(self) -> list[Op]:
+        """Oldest first."""
+        return in_order(self._unfinished)
+
+    def accept(self, op: Op, now: int, since: int) -> None:
+        model, queue = op._form.model, op._outlet.queue
+        self.accepted += 1
+        op._accept(self.accepted, len(self._unfinished), now, since)
+        self._unfinished.append(op)
+        op._outlet.note_accepted(op)
+        queue.in_flight += 1
+        queue.counters.enqueued += 1
+        if model.state is _STARTED:
+            model.unfinished += 1
+        else:
+            message = f"model {model.name!r} is {model.state.value}, not started"
+            op._disown(Problem(ErrorCode.MODEL_NOT_STARTED, message))
+        if op._session is not None:
+            session: SessionState = op._session
+            session.unfinished += 1
+        if self._log is not None:
+            self._log.add_depth(queue.name, now, queue.in_flight)
+
+    def end(self, op: Op, now: int, problem: Problem | None) -> None:
+        """End an op that stands in no line any more."""
+        model, outlet = op._form.model, op._outlet
+        if problem is None and op._targets is not None:
+            problem = _fill(op._targets, op._outputs)
+        if op._session is not None:
+            session: SessionState = op._session
+            step = session.end(op, problem is None)
+            if step is not None:
+                self.next_steps.append(step)
+        op._end(now, problem)
+        last: Op = self._unfinished.pop()
+        if last is not op:
+            self._unfinished[op._index] = last
+            last._move_to(op._index)
+        if problem is None:
+            model.counts.add_success(op._ran - op._started)
+        else:
+            model.counts.add_failure(problem.code, op._dropped)
+        if not op._stray:
+            model.unfinished -= 1
+            self.settle_stop(model)
+        if outlet.note_ended(op) and not outlet.has_news:
+            outlet.has_news = True
+            self._news.append(outlet)
+
+    def settle_stop(self, model: ScheduledModel) -> None:
+        if model.state is _STOPPING and not model.unfinished:
+            model.state = ModelState.LOADED
+            self.model_stops += 1
+
+    def has_news(self) -> bool:
+        return len(self._news) > 0
+
+    def pop_news(self) -> Outlet | None:
+        """An outlet in which more ops have become ready."""
+        if not self._news:
+            return None
+        outlet: Outlet = self._news.pop()
+        outlet.has_news = False
+        return outlet
+
+    def collect(self, outlet: Outlet, max_ops: int, now: int, into: list[Any], keep: bool) -> None:
+        """Dequeue ready ops, which frees their room. With `keep`, they await `outlet.let_go`."""
+        queue, count = outlet.queue, min(outlet.ready, max_ops)
+        for _ in range(count):
+            op = outlet.take()
+            if op.error is None:
+                queue.counters.succeeded += 1
+            else:
+                queue.counters.failed += 1
+            if self._log is not None:
+                self._log.add(_event_of(op, now))
+            if not keep:
+                outlet.let_go(op)
+            into.append(op)
+        queue.in_flight -= count
+        if count and self._log is not None:
+            self._log.add_depth(queue.name, now, queue.in_flight)
+
+
+def _sequence_of(op: Op) -> int:
+    return op._sequence
+
+
+def in_order(ops: list[Op]) -> list[Op]:
+    """Accepted ops, oldest first."""
+    return sorted(ops, key=_sequence_of)
+
+
+def _fill(targets: Any, outputs: Any) -> Problem | None:
+    """Copy results into a caller's buffers, all or none."""
+    for index, (target, output) in enumerate(zip(targets, outputs, strict=True)):
+        if target.shape != output.shape or target.dtype != output.dtype:
+            wanted, came = f"{output.dtype} {output.shape}", f"{target.dtype} {target.shape}"
+        elif not target.flags.writeable:
+            wanted, came = "a writable array", "a read-only one"
+        else:
+            continue
+        message = f"output buffer {index}: expected {wanted}, got {came}"
+        return Problem(ErrorCode.INVALID_OUTPUT, message)
+    for target, output in zip(targets, outputs, strict=True):
+        target[...] = output
+    return None
+
+
+def _event_of(op: Op, collected: int) -> OpEvent:
+    return OpEvent(
+        queue=op._outlet.queue.name,
+        sequence=op._sequence,
+        model=op._form.model.name,
+        nb_batches=op._form.nb_batches,
+        length=op._length,
+        priority=op._outlet.queue.priority,
+        outcome="SUCCESS" if op.error is None else op.error.code.name,
+        dropped=op._dropped,
+        enqueued=op._enqueued,
+        ready=op._ready if op._ready >= 0 else None,
+        started=op._started if op._started >= 0 else None,
+        ran=op._ran if op._ran >= 0 else None,
+        completed=op._ended,
+        collected=collected,
+    )

@@ -1,0 +1,94 @@
+"""The link in one direction between the host and the engines."""
+
+from mldev.core.agenda import Agenda
+from mldev.core.durations import Durations
+from mldev.core.events import EventLog, TransferEvent
+from mldev.core.heap import Heap
+from mldev.core.ledger import Ledger
+from mldev.core.models import timing_problem
+from mldev.core.op import Line, Op
+from mldev.core.stats import Meter
+
+IN, OUT = 0, 1
+
+
+class Link(Line):
+    """Carries one op at a time, by priority and then in order.
+
+    As a line it holds the op that is crossing, and it stands in the agenda until that is over.
+    A transfer is never interrupted, so an op that fails meanwhile leaves the link busy.
+    """
+
+    def __init__(
+        self,
+        direction: int,
+        agenda: Agenda,
+        ledger: Ledger,
+        log: EventLog | None,
+        meter: Meter | None,
+    ) -> None:
+        Line.__init__(self)
+        self.name = "out" if direction == OUT else "in"
+        self.carried = self.busy_time = 0
+        self._direction = direction
+        self._agenda, self._ledger, self._log, self._meter = agenda, ledger, log, meter
+        self._lines: dict[int, Line] = {}
+        self._waiting = Heap()  # Lines by priority. Failures may have emptied some.
+        self._started = self._sequence = 0
+        self._model = ""
+
+    def count_waiting(self) -> int:
+        return sum(line.size for line in self._lines.values())
+
+    def may_start(self) -> bool:
+        return self.heap is None and self._waiting.first is not None
+
+    def add(self, op: Op) -> None:
+        priority = op._outlet.queue.priority
+        line: Line | None = self._lines.get(priority)
+        if line is None:
+            line = self._lines[priority] = Line()
+        line.append(op)
+        if line.heap is None:
+            self._waiting.push(line, -priority, 0)
+
+    def start(self, now: int) -> None:
+        """If the link is free, put the next op on it."""
+        while self.may_start():
+            line: Line = self._waiting.first
+            op = line.first
+            if op is not None:
+                line.remove(op)
+                self._carry(op, max(now, op._enqueued))
+            if line.first is None:
+                line.leave()
+
+    def _carry(self, op: Op, now: int) -> None:
+        nb_batches = op._form.nb_batches
+        try:
+            duration = self._durations(op).draw(nb_batches, nb_batches * op._length)
+        except Exception as error:
+            self._ledger.end(op, now, timing_problem(error))
+            return
+        self._durations(op).note(nb_batches, nb_batches * op._length, duration, now + duration)
+        self._started, self._sequence, self._model = now, op._sequence, op._form.model.name
+        self.append(op)
+        self._agenda.add(self, now + duration)
+
+    def finish(self, now: int) -> Op | None:
+        """End the transfer, and return its op unless that has failed."""
+        self.leave()
+        now = max(now, self._started)
+        self.carried += 1
+        self.busy_time += now - self._started
+        if self._meter is not None:
+            self._meter.add_link_time(self._direction, self._started, now)
+        if self._log is not None:
+            self._log.add(TransferEvent(self.name, self._model, self._sequence, self._started, now))
+        op = self.first
+        if op is not None:
+            self.remove(op)
+        return op
+
+    def _durations(self, op: Op) -> Durations:
+        return op._form.model.transfer_out if self._direction else op._form.model.transfer_in

@@ -1,0 +1,66 @@
+cimport cython
+from mldev.core.heap cimport Entry, Proxy
+from mldev.core.models cimport Form
+from mldev.core.queues cimport Queue
+
+cdef long long NEVER, NOT_YET
+cdef object SUCCESS, NOT_PROCESSED, ERROR, MAX_LENGTH
+
+cdef class Line
+cdef class Outlet
+
+cdef class Op:
+    cdef object __weakref__
+    cdef public object model, inputs, user
+    cdef readonly object status, error
+    cdef object _buffers, _data, _targets, _session, _outputs, _next_state, _problem
+    cdef Outlet _outlet
+    cdef Form _form
+    cdef Line _line
+    cdef Op _ahead, _behind
+    cdef Proxy _expiry
+    cdef long long _timeout, _length, _sequence, _index, _deadline, _counted_length, _hold_until
+    cdef long long _enqueued, _ready, _started, _ran, _ended
+    cdef bint _copy, _stray, _computed, _dropped
+    cdef void _request(self, object model, object inputs, object timeout, object length)
+    cdef object _seconds(self, long long ns)
+    cdef void _stage(self, Outlet outlet, Form form, object data, object targets, object session)
+    cdef void _unstage(self)
+    cdef void _clear(self, long long enqueued)
+    cdef void _accept(self, long long sequence, long long index, long long now, long long since)
+    cdef void _disown(self, object problem)
+    cdef void _move_to(self, long long index)
+    cdef Proxy _timeout_event(self)
+    cdef void _await_engine(self, long long now, long long counted_length, long long hold_until)
+    cdef void _start(self, long long now)
+    cdef void _keep_result(self, object outputs, object next_state)
+    cdef void _doom(self, object problem)
+    cdef void _drop(self)
+    cdef void _leave_engine(self, long long now)
+    cdef void _end(self, long long now, object problem)
+
+cdef long long _as_timeout(object seconds)
+cdef long long _as_length(object length)
+
+cdef class Line(Entry):
+    cdef readonly Op first
+    cdef readonly long long size
+    cdef Op _last
+    cdef void append(self, Op op)
+    cdef void remove(self, Op op)
+    cpdef list ops(self)
+
+@cython.final
+cdef class Outlet:
+    cdef readonly Queue queue
+    cdef readonly object listener
+    cdef readonly long long ready
+    cdef bint has_news, _ordered
+    cdef list _ops
+    cdef long long _head
+    cpdef void stage(self, Op op, Form form, object data, object targets, object session)
+    cpdef void let_go(self, Op op)
+    cdef void note_accepted(self, Op op)
+    cdef bint note_ended(self, Op op)
+    @cython.locals(op=Op)
+    cdef Op take(self)

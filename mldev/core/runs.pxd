@@ -1,0 +1,44 @@
+cimport cython
+from mldev.core.heap cimport Entry, Heap, Proxy
+from mldev.core.models cimport ScheduledModel
+from mldev.core.op cimport Line, Op
+
+cdef class EngineState
+
+@cython.final
+cdef class Run(Line):
+    cdef readonly EngineState engine
+    cdef readonly ScheduledModel model
+    cdef readonly long long nb_batches, length, nb_ops, started, due
+    cdef readonly bint chained, computing, abandoned
+    cdef long long held_since, switch, took
+    cdef bint lending, claims_calls, claims_time
+    cdef dict corrupted
+    cdef void begin_filling(self, ScheduledModel model)
+    cdef void add(self, Op op)
+    cdef void put_off(self, Op op)
+    @cython.locals(op=Op)
+    cpdef list remaining(self, list ops)
+    @cython.locals(op=Op)
+    cpdef object job(self, list ops)
+
+@cython.final
+cdef class EngineState(Entry):
+    cdef readonly int index
+    cdef readonly Run run
+    cdef readonly ScheduledModel last_model
+    cdef readonly bint hung
+    cdef Proxy warmth
+    cdef long long switch_time(self, ScheduledModel model)
+
+@cython.final
+cdef class Engines:
+    cdef readonly list all
+    cdef readonly long long hangs
+    cdef Heap _idle
+    cdef bint any_idle(self)
+    @cython.locals(warm=Proxy, engine=EngineState, chosen=EngineState)
+    cpdef EngineState choose(self, ScheduledModel model)
+    cdef void hold(self, EngineState engine, Run run)
+    cdef void free(self, EngineState engine)
+    cdef void _leave_idle(self, EngineState engine)

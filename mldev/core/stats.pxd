@@ -1,0 +1,38 @@
+cimport cython
+
+@cython.final
+cdef class Counters:
+    cdef readonly long long enqueued, succeeded, refused, failed
+
+@cython.final
+cdef class Buckets:
+    cdef readonly object bounds
+    cdef readonly double total
+    cdef long long _limits[24]
+    cdef long long _counts[24]
+    cdef int _latest
+    cpdef void add(self, long long value)
+
+@cython.final
+cdef class ModelCounts:
+    cdef readonly long long succeeded, dropped
+    cdef readonly object failed
+    cdef readonly Buckets queue_wait, run_time, batch_size
+    cdef long long _runs, _batches, _ops, _timed_ops, _min_latency, _max_latency
+    cdef double _total_latency
+    cdef void add_run(self, long long nb_batches, long long took)
+    cdef void add_success(self, long long engine_time)
+    cpdef void add_failure(self, object code, bint dropped)
+
+@cython.final
+cdef class Meter:
+    cdef readonly long long engine_time[1024]
+    cdef readonly long long link_time[2]
+    cdef readonly dict run_sizes
+    cdef readonly set hung
+    cdef long long _start, _end
+    @cython.locals(sizes=dict)
+    cdef void add_run(self, object model, object nb_batches, long long started)
+    cdef void add_engine_time(self, int engine, long long start, long long end)
+    cdef void add_link_time(self, int direction, long long start, long long end)
+    cdef long long _measured(self, long long start, long long end)

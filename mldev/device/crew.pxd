@@ -1,0 +1,10 @@
+cimport cython
+
+@cython.final
+cdef class Crew:
+    cdef readonly list workers
+    cdef object _loop, _start_worker, _crash
+    cdef list _idle
+    cdef long long _waking
+    cdef bint _active
+    cpdef void wake(self, long long wanted)

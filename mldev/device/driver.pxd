@@ -1,0 +1,28 @@
+cimport cython
+from mldev.core.models cimport Form, ScheduledModel
+from mldev.core.op cimport Op
+from mldev.core.runs cimport Run
+from mldev.core.scheduler cimport Scheduler
+from mldev.device.crew cimport Crew
+
+cdef long long NEVER
+cdef object _running_loop, _STARTED
+
+@cython.final
+cdef class Driver:
+    cdef readonly Scheduler scheduler
+    cdef readonly Crew crew
+    cdef readonly object name, loop, now, clock, threads, poller, watchers, tasks
+    cdef readonly dict deployments, leases, on_flush, on_stop
+    cdef object _work, _published, _alarm, _thread_id
+    cdef list _cancelled
+    cdef long long _alarm_due, _progress
+    cdef bint _punctual
+    cpdef long long enter(self)
+    @cython.locals(now=cython.longlong)
+    cpdef long long catch_up(self)
+    cpdef void publish(self)
+    @cython.locals(work=object)
+    cpdef object pop(self)
+    cpdef bint accepts_ops(self)
+    cpdef void cancel_call(self, Op op)

@@ -1,0 +1,132 @@
+"""A run's hold on its engine while it is computed, and the lending of that engine."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from contextvars import Context, ContextVar
+from typing import Any, Self
+
+from mldev.core.job import Job
+from mldev.core.runs import Run
+from mldev.device.driver import Driver
+from mldev.device.waiters import Waiters, resolve
+from mldev.engines.base import Interrupt
+from mldev.engines.program import Outcome
+
+current_lease: ContextVar["Lease | None"] = ContextVar("mldev.lease", default=None)
+"""That of the run whose function the present code is a part of."""
+
+
+class Lease:
+    """Leaving it releases the run, or if a call is still under way, that call's return does.
+
+    So an abandoned call keeps its model's claim, and no threads pile up behind it.
+    """
+
+    __slots__ = (
+        *("_arrived", "_borrowers", "_engine", "_in_call", "_interrupt", "_left", "_outcome"),
+        *("_returning", "_run", "driver", "engine_index"),
+    )
+
+    def __init__(self, driver: Driver, run: Run) -> None:
+        self.driver, self._run = driver, run
+        self.engine_index: int = run.engine.index
+        self._engine = driver.deployments[run.model].engine if run.size else None
+        self._in_call = self._left = False
+        self._borrowers = 0
+        self._outcome: Any = None
+        self._interrupt: Interrupt | None = None
+        self._arrived: asyncio.Future[None] | None = None
+        self._returning: Waiters | None = None
+
+    def __enter__(self) -> Self:
+        self.driver.leases[self._run] = self
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._left = True
+        if self._in_call:
+            self._stop_call()
+        elif kind is not GeneratorExit:  # Or its loop is gone.
+            self._release()
+            if kind is not None:  # No pop follows.
+                self.driver.publish()
+
+    async def execute(self, job: Job) -> Outcome:
+        self._interrupt = self._engine.start(job, self)  # type: ignore[union-attr]
+        if self._outcome is None:
+            self._in_call, self._arrived = True, self.driver.loop.create_future()
+            await self._arrived
+        self._interrupt = None
+        try:
+            return self._outcome  # type: ignore[no-any-return]
+        finally:
+            self._outcome = None
+
+    def context(self) -> Context:
+        context = Context()
+        context.run(current_lease.set, self)
+        return context
+
+    def deliver(self, outcome: Outcome) -> None:
+        self._in_call = False
+        if self._left:
+            self._release()
+            self.driver.publish()
+            self.driver.watchers.wake()
+        else:
+            self._outcome = outcome
+            if self._arrived is not None:
+                resolve(self._arrived)
+
+    def hear_news(self) -> None:
+        if self._run.abandoned:
+            self._stop_call()
+        if self._returning is not None:
+            self._returning.wake()
+
+    def _stop_call(self) -> None:
+        interrupt, self._interrupt = self._interrupt, None
+        if interrupt is not None and self._in_call:
+            interrupt()
+
+    def _release(self) -> None:
+        self._engine = self._outcome = None
+        del self.driver.leases[self._run]
+        self.driver.scheduler.release(self._run, self.driver.catch_up())
+        if self._returning is not None:
+            self._returning.wake()
+
+    @contextlib.asynccontextmanager
+    async def lent(self) -> AsyncIterator[None]:
+        """Free the engine while the run's function awaits ops that may need it."""
+        driver, run = self.driver, self._run
+        self._borrowers += 1
+        driver.scheduler.lend_engine(run, driver.catch_up())
+        driver.publish()
+        cancelled = False
+        try:
+            yield
+        except (asyncio.CancelledError, GeneratorExit):
+            cancelled = True
+            raise
+        finally:
+            self._borrowers -= 1
+            if not self._borrowers and run.computing:
+                driver.scheduler.want_engine_back(run)
+                driver.publish()
+                self._returning = self._returning or Waiters()
+                while run.awaits_engine() and not cancelled:
+                    await self._returning.wait(driver.clock)
+
+
+def lease_on(driver: Driver) -> Lease | None:
+    """The lease that the caller holds on one of this device's engines, if any."""
+    lease = current_lease.get()
+    return lease if lease is not None and lease.driver is driver and lease._in_call else None
+
+
+def lending(driver: Driver) -> contextlib.AbstractAsyncContextManager[None]:
+    """For every wait on a device that a model's own function could make."""
+    lease = lease_on(driver)
+    return contextlib.nullcontext() if lease is None else lease.lent()

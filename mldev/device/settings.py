@@ -1,0 +1,166 @@
+"""The options of `Device.load`, and the scheduling rules that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, TypedDict
+
+import attrs
+import numpy as np
+
+from mldev import timing as timing_models
+from mldev.arguments import nanoseconds, whole_number
+from mldev.core.limits import MAX_BUCKETS, MAX_ENGINES, MAX_LENGTH, NEVER
+from mldev.core.rules import Rules
+from mldev.device.info import IOLayout
+from mldev.errors import ValidationError
+from mldev.graph import Graph
+from mldev.graph.state import StateOption
+from mldev.timing import ModelTraits, Timing
+
+DEFAULT_MAX_BATCHES = 32
+MAX_BATCHES = 65_535  # nb_batches is a uint16 in rte_ml_op.
+
+_TIMINGS = ("timing", "transfer_in", "transfer_out")
+
+
+class LoaderOptions(TypedDict, total=False):
+    backend: str | None
+    backend_options: Mapping[str, Any] | None
+    state: StateOption
+    batched: bool | None
+    signature: str | None
+
+
+class LoadOptions(LoaderOptions, total=False):
+    """The keywords of `Device.load`."""
+
+    name: str | None
+    version: str | None
+    min_batches: int | None
+    max_batches: int | None
+    merge: bool | None
+    max_wait: float
+    buckets: Sequence[int] | None
+    max_total_length: int | None
+    pin: Sequence[int] | None
+    layout: str
+    timing: Timing | None
+    transfer_in: Timing | None
+    transfer_out: Timing | None
+
+
+def split_options(options: LoadOptions) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for `load_graph`, and those for `LoadSettings`."""
+    if unknown := options.keys() - LoadOptions.__optional_keys__:
+        raise TypeError(f"load() got unexpected keyword arguments: {sorted(unknown)}")
+    rest: dict[str, Any] = dict(options)
+    return {key: rest.pop(key) for key in LoaderOptions.__optional_keys__ if key in rest}, rest
+
+
+def _whole_numbers(name: str, values: Any, highest: int, most: int) -> tuple[int, ...]:
+    is_list = isinstance(values, list | tuple | range) or np.ndim(values) == 1
+    if not is_list or len(values) > most:
+        raise ValidationError(f"{name}: expected a list of up to {most} numbers, got {values!r}")
+    return tuple(whole_number(name, value, 0, highest) for value in values)
+
+
+def _as_buckets(buckets: Sequence[int] | None) -> tuple[int, ...]:
+    lengths = () if buckets is None else _whole_numbers("buckets", buckets, MAX_LENGTH, MAX_BUCKETS)
+    if any(shorter >= longer for shorter, longer in pairwise(lengths)):
+        raise ValidationError(f"buckets: expected rising lengths, got {list(lengths)}")
+    return lengths
+
+
+def _as_pin(pin: Sequence[int] | None) -> tuple[int, ...] | None:
+    if pin is None:
+        return None
+    if not (engines := _whole_numbers("pin", pin, MAX_ENGINES - 1, MAX_ENGINES)):
+        raise ValidationError("pin: expected at least one engine, got []")
+    return tuple(sorted(set(engines)))
+
+
+def require_engines(name: str, pin: Sequence[int] | None, engines: int) -> None:
+    if pin and pin[-1] >= engines:
+        raise ValidationError(
+            f"pin: model {name!r} names engine {pin[-1]}, and the device would have only "
+            f"{engines} engine(s), counted from 0"
+        )
+
+
+@attrs.frozen(kw_only=True)
+class LoadSettings:
+    """The arguments of `Device.load` that do not go to the loader. They are checked first."""
+
+    name: str | None = None
+    version: str | None = None
+    min_batches: int | None = None
+    max_batches: int | None = None
+    merge: bool | None = None
+    max_wait: float = 0.0
+    buckets: tuple[int, ...] = attrs.field(default=None, converter=_as_buckets)
+    max_total_length: int | None = None
+    pin: tuple[int, ...] | None = attrs.field(default=None, converter=_as_pin)
+    layout: str = "split"
+    timing: Timing | None = None
+    transfer_in: Timing | None = None
+    transfer_out: Timing | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for field, kind in (("name", str), ("version", str), ("merge", bool)):
+            if not isinstance(value := getattr(self, field), kind | None):
+                raise ValidationError(f"{field}: expected a {kind.__name__}, got {value!r}")
+        highest = {
+            "min_batches": MAX_BATCHES,
+            "max_batches": MAX_BATCHES,
+            "max_total_length": NEVER,
+        }
+        for field, limit in highest.items():
+            if getattr(self, field) is not None:
+                whole_number(field, getattr(self, field), 1, limit)
+        nanoseconds("max_wait", self.max_wait)
+        if self.layout not in tuple(IOLayout):
+            raise ValidationError(f"layout: expected 'split' or 'packed', got {self.layout!r}")
+        for role in _TIMINGS:
+            if getattr(self, role) is not None:
+                timing_models.check(getattr(self, role), role)
+
+    def batch_range(self, step: int) -> tuple[int, int]:
+        lowest = int(self.min_batches or step)
+        highest = int(self.max_batches or max(DEFAULT_MAX_BATCHES // step * step, lowest))
+        for field, value in (("min_batches", lowest), ("max_batches", highest)):
+            if value % step:
+                raise ValidationError(
+                    f"{field}: expected a multiple of the batch step, {step}, got {value}"
+                )
+        if lowest > highest:
+            raise ValidationError(f"min_batches, {lowest}, is above max_batches, {highest}")
+        return lowest, highest
+
+    def rules(self, graph: Graph, seed: int, engines: int) -> Rules:
+        """What the scheduler needs of `graph`, with the defaults filled in."""
+        name, step = self.name or graph.name, graph.batch_step
+        require_engines(name, self.pin, engines)
+        lowest, highest = self.batch_range(step)
+        traits = ModelTraits(
+            name=name, min_batches=lowest, max_batches=highest, batch_step=step, costs=graph.costs
+        )
+        timings: dict[str, Any] = {
+            role: timing_models.bind(timing, traits, seed, role)
+            for role in _TIMINGS
+            if (timing := getattr(self, role)) is not None
+        }
+        revocable = graph.state is None or graph.state.revocable
+        merge = graph.independent_rows if self.merge is None else self.merge
+        return Rules(
+            name=name,
+            min_batches=lowest,
+            max_batches=highest,
+            merge=merge and revocable and graph.batched,
+            max_wait=nanoseconds("max_wait", self.max_wait),
+            buckets=self.buckets,
+            max_total_length=self.max_total_length,
+            pin=self.pin or (),
+            stateful=graph.state is not None,
+            revocable=revocable,
+            **timings,
+        )

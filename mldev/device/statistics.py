@@ -1,0 +1,91 @@
+"""The frozen snapshots of what a device and its models have counted."""
+
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+
+import attrs
+
+from mldev.core.models import ScheduledModel
+from mldev.core.stats import Buckets, Counters
+from mldev.errors import ErrorCode
+
+
+@attrs.frozen(kw_only=True)
+class Stats:
+    """The counters of `rte_ml_dev_stats`."""
+
+    enqueued_count: int
+    dequeued_count: int  # Successes only.
+    enqueue_err_count: int  # Ops in calls that raised. A full queue is no error.
+    dequeue_err_count: int
+
+
+def total(counters: Iterable[Counters]) -> Stats:
+    listed = list(counters)
+    return Stats(
+        enqueued_count=sum(each.enqueued for each in listed),
+        dequeued_count=sum(each.succeeded for each in listed),
+        enqueue_err_count=sum(each.refused for each in listed),
+        dequeue_err_count=sum(each.failed for each in listed),
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Histogram:
+    """`count` values that add up to `sum`. `buckets` maps a bound to the values at or below it."""
+
+    count: int
+    sum: float
+    buckets: Mapping[float, int]
+
+    @property
+    def mean(self) -> float | None:
+        return self.sum / self.count if self.count else None
+
+
+@attrs.frozen(kw_only=True)
+class ModelStats:
+    """A model's ops at one moment, and all that it has done since it was loaded."""
+
+    waiting: int
+    """Callers of `infer` that have no room in its queue yet."""
+    queued: int
+    """Unfinished ops that are not on an engine."""
+    running: int
+    stuck: int
+    """Calls of the model that nobody waits for any more, and that have not returned."""
+    succeeded: int
+    failed: Mapping[ErrorCode, int]
+    dropped: int
+    """Those of the `TIMEOUT`s that were never run, since they would have been late."""
+    queue_wait: Histogram
+    """Seconds from each op's acceptance to the start of its run."""
+    run_time: Histogram
+    """Seconds of each run."""
+    batch_size: Histogram
+    """Batches in each run."""
+
+
+def model_stats(model: ScheduledModel, waiting: int) -> ModelStats:
+    """It only reads, so any thread may call it."""
+    counts, running = model.counts, model.running
+    return ModelStats(
+        waiting=waiting,
+        queued=max(model.unfinished - running, 0),
+        running=running,
+        stuck=model.stuck,
+        succeeded=counts.succeeded,
+        failed=counts.failed.copy(),
+        dropped=counts.dropped,
+        queue_wait=_histogram(counts.queue_wait, 1e9),
+        run_time=_histogram(counts.run_time, 1e9),
+        batch_size=_histogram(counts.batch_size, 1),
+    )
+
+
+def _histogram(buckets: Buckets, unit: float) -> Histogram:
+    *below, count = accumulate(buckets.counts())
+    bounds = (bound / unit for bound in buckets.bounds)
+    return Histogram(
+        count=count, sum=buckets.total / unit, buckets=dict(zip(bounds, below, strict=True))
+    )

@@ -1,0 +1,42 @@
+"""What every kind of engine offers a worker."""
+
+from collections.abc import Callable
+from contextvars import Context
+from typing import Protocol, TypeAlias
+
+from mldev.core.job import Job
+from mldev.engines.program import Outcome
+
+Interrupt: TypeAlias = Callable[[], object]
+
+
+class Order(Protocol):
+    """A worker's side of a job."""
+
+    @property
+    def engine_index(self) -> int:
+        """Which of the device's engines the job is for."""
+
+    def context(self) -> Context:
+        """A new context to run a user's code in, with no caller's variables."""
+
+    def deliver(self, outcome: Outcome) -> None:
+        """Called on the loop, exactly once, when the job has really ended."""
+
+
+class Engine(Protocol):
+    """Computes the jobs of one model, for all of a device's engines."""
+
+    @property
+    def exclusive(self) -> bool:
+        """It takes one job at a time, since the model's calls may not overlap."""
+
+    @property
+    def chains(self) -> bool:
+        """Handing a job over is slow beside the model's steady calls, so it takes several ops."""
+
+    def start(self, job: Job, order: Order) -> Interrupt | None:
+        """Begin or finish a job. What it returns is called once nobody waits for the job."""
+
+    def close(self) -> None:
+        """Free what it holds. No job follows, and an abandoned one may still end later."""

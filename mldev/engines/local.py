@@ -1,0 +1,95 @@
+"""The engines that compute in this process: on the loop, in a task, or on a thread."""
+
+import asyncio
+from functools import partial
+
+from mldev.clock.nanoseconds import Clock
+from mldev.core.job import Job, Result
+from mldev.engines.base import Engine, Interrupt, Order
+from mldev.engines.program import Outcome, Program
+from mldev.engines.threads import Threads
+
+_HOP_NS = 40_000  # To a thread and back.
+
+_function_tasks: set[asyncio.Task[Outcome]] = set()  # The loop holds only weak references.
+
+
+def local_engine(program: Program, clock: Clock, threads: Threads) -> Engine:
+    """On the virtual clock nothing goes to a thread, so that a simulation repeats."""
+    execution = program.graph.execution
+    if execution == "async":
+        return TaskEngine(program, clock)
+    if execution == "inline" or clock.virtual:
+        return InlineEngine(program, clock)
+    return ThreadEngine(program, clock, threads)
+
+
+class InlineEngine:
+    exclusive = chains = False
+
+    def __init__(self, program: Program, clock: Clock) -> None:
+        self._program, self._clock = program, clock
+
+    def start(self, job: Job, order: Order) -> Interrupt | None:
+        order.deliver(self._program.compute(job, self._clock.now))
+        return None
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+class TaskEngine(InlineEngine):
+    """An async function gets a task of its own, to be cancelled once and then not waited for."""
+
+    def __init__(self, program: Program, clock: Clock) -> None:
+        super().__init__(program, clock)
+        self.exclusive = not program.graph.concurrent
+
+    def start(self, job: Job, order: Order) -> Interrupt:
+        task = self._clock.loop.create_task(
+            self._program.compute_async(job, self._clock.now),
+            name=f"mldev call of {self._program.graph.name!r}",
+            context=order.context(),
+        )
+        _function_tasks.add(task)
+        task.add_done_callback(partial(_deliver_from_task, order))
+        return task.cancel
+
+
+def _deliver_from_task(order: Order, task: asyncio.Task[Outcome]) -> None:
+    _function_tasks.discard(task)
+    order.deliver(asyncio.CancelledError() if task.cancelled() else task.result())
+
+
+class ThreadEngine(InlineEngine):
+    """Built-in kernels that were measured to be quicker than a hop to a thread run inline.
+
+    A user's function always gets the thread, since it may block the next time.
+    """
+
+    def __init__(self, program: Program, clock: Clock, threads: Threads) -> None:
+        super().__init__(program, clock)
+        graph, self._threads = program.graph, threads
+        self._is_native = graph.execution == "native"
+        self.exclusive = not graph.concurrent
+        self.chains = graph.state is None and (
+            self._is_native or graph.backend in ("litert", "onnxruntime")
+        )
+        self._quick_batches = 0
+
+    def start(self, job: Job, order: Order) -> None:
+        nb_batches = sum(job.batches)
+        compute = partial(self._program.compute, job, self._clock.now)
+        deliver = partial(self._learn, nb_batches, order) if self._is_native else order.deliver
+        if nb_batches <= self._quick_batches:
+            deliver(compute())
+        else:
+            self._threads.call(partial(order.context().run, compute), deliver)
+
+    def _learn(self, nb_batches: int, order: Order, outcome: Outcome) -> None:
+        if isinstance(outcome, Result):
+            if outcome.marks[-1] - outcome.marks[0] < _HOP_NS:
+                self._quick_batches = max(self._quick_batches, nb_batches)
+            else:
+                self._quick_batches = min(self._quick_batches, nb_batches - 1)
+        order.deliver(outcome)

@@ -1,0 +1,20 @@
+cimport cython
+from mldev.core.op cimport Op
+
+cdef Py_ssize_t _COLUMNS
+
+@cython.final
+cdef class Request(Op):
+    cdef readonly Py_ssize_t stream
+    cdef readonly long long scheduled
+    cdef readonly object caller
+    cpdef void address(self, Py_ssize_t stream, long long scheduled, long long length, object caller)
+
+@cython.final
+cdef class Books:
+    cdef readonly object recorder, meter
+    cdef readonly long long origin
+    cdef object _progress, _reported, _queue_pairs, _engines, _table
+    cdef long long[::1] _cells
+    cdef Py_ssize_t _filled
+    cpdef void add(self, Request op, long long now, bint is_right)

@@ -1,0 +1,118 @@
+"""The accounts of the ops that come back, kept as rows of a table and summed up in NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mldev.core.op import Op
+from mldev.core.stats import Meter
+from mldev.harness.report.recorder import Recorder
+from mldev.harness.scenario.specs import Scenario
+from mldev.tensor import Array
+
+_COLUMNS = 8
+# Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
+# holds up the event loop.
+_ROWS = {"virtual": (8192, 2048, 1 << 17), "real": (512, 128, 1 << 14)}
+
+
+class Request(Op):
+    """An op that knows its stream, when it should have been sent, and who waits for it."""
+
+    def address(self, stream: int, scheduled: int, length: int, caller: Any) -> None:
+        self.stream, self.scheduled, self.caller = stream, scheduled, caller
+        if length != self._length:
+            self.length = length
+
+
+class Books:
+    """Those of one replication. Times are nanoseconds from its start.
+
+    `progress` is told the share of the run that has passed since it was last called.
+    """
+
+    def __init__(self, scenario: Scenario, progress: Callable[[float], None]) -> None:
+        self.recorder = Recorder(scenario)
+        self.meter = Meter()
+        self.origin = 0
+        self._progress, self._reported = progress, 0
+        self._queue_pairs = np.array([stream.queue_pair for stream in scenario.streams])
+        self._engines = scenario.device.engines
+        least, each, most = _ROWS[scenario.clock]
+        self._table = np.empty(
+            (min(least + each * len(scenario.streams), most), _COLUMNS), np.int64
+        )
+        self._cells = self._table.reshape(-1).data
+        self._filled = 0
+
+    def open(self, origin: int) -> None:
+        """The run starts when the driver's clock reads `origin`."""
+        self.origin = origin
+        self.meter.measure(origin + self.recorder.warmup, origin + self.recorder.end)
+
+    def add(self, op: Request, now: int, is_right: bool) -> None:
+        """Book an op that was dequeued at `now`, with the right outputs or not."""
+        at, origin = self._filled, self.origin
+        self._cells[at] = op.stream
+        self._cells[at + 1] = op.scheduled
+        self._cells[at + 2] = op._enqueued - origin
+        self._cells[at + 3] = op._ready - origin
+        self._cells[at + 4] = op._started - origin
+        self._cells[at + 5] = op._ran - origin
+        self._cells[at + 6] = op._ended - origin if op.error is None and is_right else -1
+        self._cells[at + 7] = now
+        if op.error is not None:
+            self.recorder.add_failure(op.stream, op.scheduled, op.error.code.name, 1, op._dropped)
+        elif not is_right:
+            self.recorder.add_failure(op.stream, op.scheduled, "INVALID_OUTPUT")
+        self._filled += _COLUMNS
+        if self._filled == len(self._cells):
+            self._sum_up()
+
+    def _sum_up(self) -> None:
+        rows, recorder = self._table[: self._filled // _COLUMNS], self.recorder
+        self._filled = 0
+        self.note_time(int(rows[-1, 7]))
+        for index, own in _split(rows, self._queue_pairs[rows[:, 0]]):
+            recorder.depths[index].add(own[2], own[7], recorder.warmup, recorder.edges)
+        if (failed := rows[:, 6] < 0).any():
+            rows = rows[~failed]
+        for stream, own in _split(rows, rows[:, 0]):
+            _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
+            recorder.add_successes(
+                stream,
+                scheduled,
+                started,
+                completed,
+                dequeued,
+                inbound=ready - enqueued,
+                outbound=completed - ran,
+            )
+
+    def note_time(self, now: int) -> None:
+        if (now := min(now, self.recorder.end)) > self._reported:
+            self._progress((now - self._reported) / self.recorder.end)
+            self._reported = now
+
+    def close(self, crashed: bool) -> Recorder:
+        recorder, meter = self.recorder, self.meter
+        if self._filled:
+            self._sum_up()
+        self.note_time(recorder.end)
+        recorder.crashed, recorder.hung = crashed, meter.hung
+        recorder.busy = list(meter.engine_time)[: self._engines]
+        recorder.link_busy = dict(zip(("in", "out"), meter.link_time, strict=True))
+        for name, sizes in meter.run_sizes.items():
+            recorder.batch_sizes[name].update(sizes)
+        return recorder
+
+
+def _split(rows: Array, keys: Array) -> list[tuple[int, Array]]:
+    """For each key, the columns of its rows, in their order."""
+    counts = np.bincount(keys)
+    present = np.flatnonzero(counts).tolist()
+    if len(present) > 1:
+        rows = rows.take(keys.astype(np.int16).argsort(kind="stable"), axis=0)
+    columns, ends = np.ascontiguousarray(rows.T), np.cumsum(counts)
+    return [(key, columns[:, ends[key] - counts[key] : ends[key]]) for key in present]

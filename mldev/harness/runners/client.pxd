@@ -1,0 +1,26 @@
+cimport cython
+from mldev.harness.runners.books cimport Books, Request
+
+@cython.final
+cdef class Route:
+    cdef readonly Py_ssize_t stream, queue_pair, burst
+
+cdef class Client:
+    cdef readonly Books books
+    cdef readonly list routes
+    cdef readonly long long next_arrival
+    cdef object _loops, _chunks
+    cdef bint _has_loops
+    cdef const long long[::1] _times, _streams, _lengths
+    cdef Py_ssize_t _next
+    cpdef bint is_open(self)
+    cpdef long long room(self, Py_ssize_t queue_pair)
+    cpdef void enqueue(
+        self, Route route, long long count, long long scheduled, long long length, object caller
+    )
+    cpdef long long next_time(self)
+    cpdef void receive(self, Request op, long long now, bint is_right)
+    @cython.locals(route=Route)
+    cpdef void send_due(self, long long now, long long most)
+    cdef void _send(self, Route route, long long scheduled, long long length, object caller)
+    cdef void _pass_arrival(self)
