@@ -32,7 +32,7 @@ _DATA = re.compile(
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'\u2019])\d{3}(\1\d{3})*")
 _MAX_CELL = 200
-_MAX_WHOLE = 2**31 - 1
+_MAX_WHOLE = 2**31
 
 
 def folded(text: str) -> str:

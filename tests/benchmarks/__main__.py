@@ -13,6 +13,7 @@ TOPICS = (
     "backends",
     "clock",
     "simulation",
+    "logs",
     "prediction",
     "commands",
 )

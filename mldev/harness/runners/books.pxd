@@ -14,7 +14,7 @@ cdef class Request(Op):
 cdef class Books:
     cdef readonly object recorder, meter
     cdef readonly long long origin
-    cdef object _progress, _reported, _queue_pairs, _engines, _table
+    cdef object _progress, _reported, _queue_pairs, _engines, _table, _host, _rng
     cdef long long[::1] _cells
     cdef Py_ssize_t _filled
     cpdef void add(self, Request op, long long now, bint is_right)

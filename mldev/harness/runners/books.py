@@ -8,8 +8,10 @@ import numpy as np
 from mldev.core.op import Op
 from mldev.core.stats import Meter
 from mldev.harness.report.recorder import Recorder
+from mldev.harness.scenario.fields import to_ns
 from mldev.harness.scenario.specs import Scenario
 from mldev.tensor import Array
+from mldev.timing import Table
 
 _COLUMNS = 8
 # Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
@@ -39,6 +41,8 @@ class Books:
         self._progress, self._reported = progress, 0
         self._queue_pairs = np.array([stream.queue_pair for stream in scenario.streams])
         self._engines = scenario.device.engines
+        self._host = _host_times(scenario)
+        self._rng = np.random.default_rng([scenario.seed, 0, 2])
         least, each, most = _ROWS[scenario.clock]
         self._table = np.empty(
             (min(least + each * len(scenario.streams), most), _COLUMNS), np.int64
@@ -80,6 +84,7 @@ class Books:
             rows = rows[~failed]
         for stream, own in _split(rows, rows[:, 0]):
             _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
+            host = self._host.get(stream)
             recorder.add_successes(
                 stream,
                 scheduled,
@@ -88,6 +93,7 @@ class Books:
                 dequeued,
                 inbound=ready - enqueued,
                 outbound=completed - ran,
+                host=0 if host is None else self._rng.choice(host, scheduled.size),
             )
 
     def note_time(self, now: int) -> None:
@@ -106,6 +112,18 @@ class Books:
         for name, sizes in meter.run_sizes.items():
             recorder.batch_sizes[name].update(sizes)
         return recorder
+
+
+def _host_times(scenario: Scenario) -> dict[int, Array]:
+    """By stream, the nanoseconds that a profile says the host adds to an op."""
+    if scenario.clock == "real":  # There the host adds them itself.
+        return {}
+    timings = {model.name: model.timing or scenario.device.timing for model in scenario.models}
+    return {
+        index: np.array([to_ns(seconds) for seconds in timing.host])
+        for index, stream in enumerate(scenario.streams)
+        if isinstance(timing := timings[stream.model], Table) and timing.host
+    }
 
 
 def _split(rows: Array, keys: Array) -> list[tuple[int, Array]]:

@@ -5,6 +5,7 @@ import itertools
 import platform
 import random
 import selectors
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -81,6 +82,7 @@ def profile(
             await asyncio.gather(*(trial.take_turns(*each, samples, graph) for each in callers))
 
     def new_loop() -> asyncio.AbstractEventLoop:
+        # As in a real-clock run: select() sleeps to the microsecond, and epoll does not.
         return asyncio.SelectorEventLoop(selectors.SelectSelector())
 
     with asyncio.Runner(loop_factory=new_loop) as runner:
@@ -153,7 +155,7 @@ class _Trial:
     async def take_turns(
         self, queue_pair: QueuePair, model: Model, samples: list[Array], graph: Graph
     ) -> None:
-        loop, step, counts = asyncio.get_running_loop(), graph.batch_step, self._counts
+        step, counts = graph.batch_step, self._counts
         inputs = {
             n: _inputs_of_ops(samples, n // step, counts[-1] // step, graph.independent_rows)
             for n in counts
@@ -167,12 +169,12 @@ class _Trial:
             if is_full:  # Full runs follow one another.
                 await _run(queue_pair, model, inputs[count])
             for _ in range(_RUNS_A_TURN):
-                began = due = loop.time()
+                began = due = time.perf_counter()
                 if rests := not is_full and self._rng.random() < _SHARE_FROM_IDLE:
                     due += min(last[count], _MAX_PAUSE) * self._rng.expovariate(1)
-                    await asyncio.sleep(due - loop.time())
+                    await asyncio.sleep(due - time.perf_counter())
                 last[count] = seconds = await _run(queue_pair, model, inputs[count])
-                ended, done = loop.time(), self._done(count)
+                ended, done = time.perf_counter(), self._done(count)
                 if rests and len(inputs[count]) == len(inputs[counts[0]]):
                     self.host.append(max(0.0, ended - due - seconds))
                 self.times[count].append(seconds)

@@ -184,7 +184,7 @@ class _Details:
         self._parts["kept"].append(kept)
         for what, (index, numbers) in self._numbers.items():
             column = columns[index].only(kept.tolist()) if self._tests else columns[index]
-            self._parts[what].append(np.array(numbers.read_whole(column, 0), np.int32))
+            self._parts[what].append(np.array(numbers.read_whole(column, 0), np.int64))
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
         whole = {what: np.concatenate(parts) for what, parts in self._parts.items()}

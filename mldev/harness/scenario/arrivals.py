@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from mldev.arguments import NOT_A_KEY
+from mldev.core.limits import MAX_LENGTH
 from mldev.errors import ValidationError
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.fields import MAX_RATE, NS
@@ -88,14 +89,14 @@ def _as_times(times: Any) -> Array:
 
 
 def _as_lengths(lengths: Any, name: str) -> Array:
-    what = f"a list of whole numbers from 0 to {fields.MAX_LENGTH:,}"
+    what = f"a list of whole numbers from 0 to {MAX_LENGTH:,}"
     try:
         given = np.asarray(lengths)
     except ValueError:
         raise fields.expected(name, what, lengths) from None
     if given.ndim != 1 or given.dtype.kind not in "iuf":
         raise fields.expected(name, what, lengths)
-    is_length = (given >= 0) & (given <= fields.MAX_LENGTH) & (given == np.floor(given))
+    is_length = (given >= 0) & (given <= MAX_LENGTH) & (given == np.floor(given))
     if not is_length.all():
         raise fields.expected(name, what, given[is_length.argmin()].item())
     return given.astype(np.int64)

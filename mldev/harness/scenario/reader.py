@@ -17,8 +17,7 @@ from mldev.files.tables import open_text
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrival_files import ArrivalFile
 from mldev.harness.scenario.arrivals import ClosedLoop, Constant, OnOff, Poisson, Replay
-from mldev.harness.scenario.fields import join
-from mldev.harness.scenario.fields import placed as placed
+from mldev.harness.scenario.fields import join, placed
 from mldev.harness.scenario.settings import apply_settings
 from mldev.harness.scenario.specs import (
     VERSION,

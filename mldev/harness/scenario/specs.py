@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from mldev import timing as timings
+from mldev.core.limits import MAX_LENGTH, MAX_PRIORITY
 from mldev.device.device import DEFAULT_QUEUE_SIZE
 from mldev.device.info import Limits
 from mldev.device.settings import MAX_BATCHES
@@ -32,10 +33,7 @@ _LIMITS = Limits()
 
 def _timing_field() -> Any:
     def convert(timing: Timing, name: str) -> Timing:
-        try:
-            timings.check(timing)
-        except ValidationError as error:
-            raise ValidationError(f"{name}: {str(error).removeprefix('timing: ')}") from None
+        timings.check(timing, name)
         return timing
 
     return fields.converted(convert, None)
@@ -59,8 +57,8 @@ def _mapped(path: str | os.PathLike[str]) -> Array:
 
 def _as_length(length: Any, name: str) -> int | tuple[int, ...]:
     if np.isscalar(length):
-        return fields.as_count(length, name, 0, fields.MAX_LENGTH)
-    if not (choices := fields.as_counts(length, name, 0, fields.MAX_LENGTH)):
+        return fields.as_count(length, name, 0, MAX_LENGTH)
+    if not (choices := fields.as_counts(length, name, 0, MAX_LENGTH)):
         raise fields.expected(name, "a whole number, or a list of some", length)
     return choices
 
@@ -73,7 +71,7 @@ class DeviceSpec:
     queue_pairs: int = fields.count(1, _LIMITS.max_queue_pairs, 1)
     queue_size: int = fields.count(1, _LIMITS.max_desc, DEFAULT_QUEUE_SIZE)
     weights: tuple[int, ...] = fields.counts(1, 2**63)
-    priorities: tuple[int, ...] = fields.counts(-fields.MAX_PRIORITY, fields.MAX_PRIORITY)
+    priorities: tuple[int, ...] = fields.counts(-MAX_PRIORITY, MAX_PRIORITY)
     op_timeout: float | None = fields.seconds(None, positive=True)
     timing: Timing | None = _timing_field()
 
@@ -103,7 +101,7 @@ class ModelSpec:
     backend: str | None = fields.instance(str, "text", None)
     backend_options: Mapping[str, Any] | None = fields.instance(Mapping, "a table", None)
     timing: Timing | None = _timing_field()
-    buckets: tuple[int, ...] | None = fields.counts(0, fields.MAX_LENGTH, None)
+    buckets: tuple[int, ...] | None = fields.counts(0, MAX_LENGTH, None)
     max_total_length: int | None = fields.count(1, 2**62, None)
     # Not held to `device.engines`, which a plan varies. A run refuses an engine that is missing.
     pin: tuple[int, ...] | None = fields.counts(0, _LIMITS.max_engines - 1, None)
