@@ -32,7 +32,28 @@ LINES = [
     "test",
     f"{INFERENCE} --repetitions 4K",
     f"{INFERENCE} --repetitions 128K --queue_pairs 4 --queue_size 256 --burst_size 64",
+    "load log.toml",
+    "load log.toml --report load.html",
+    "plan log.toml --vary engines=1..10 --vary max_batches=1..10",
 ]
+
+LOG_SCENARIO = """
+device = { engines = 2 }
+models = [{ name = "m", timing = { kind = "linear", fixed = 0.01, per_unit = 100e-6 } }]
+[[streams]]
+model = "m"
+arrivals = { kind = "replay", path = "log.csv", length_column = "tokens" }
+slo = { p99 = 5.0 }
+"""
+
+
+def write_log(folder, rows=20_000):
+    """An hour of requests of very unequal lengths, the size of Azure's public trace."""
+    rng = np.random.default_rng(0)
+    columns = np.sort(rng.uniform(0, 3600, rows)), rng.exponential(1150, rows)
+    options = {"fmt": ["%.6f", "%d"], "delimiter": ",", "header": "time_s,tokens"}
+    np.savetxt(folder / "log.csv", np.transpose(columns), **options)
+    (folder / "log.toml").write_text(LOG_SCENARIO)
 
 
 def write_files(folder):
@@ -77,6 +98,7 @@ def main():
     time_imports()
     with tempfile.TemporaryDirectory() as name:
         write_files(Path(name))
+        write_log(Path(name))
         print(f"{'wall s':>7} {'CPU s':>7} {'MiB':>5}  command")
         for line in LINES:
             started = time.perf_counter()
