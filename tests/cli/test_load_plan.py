@@ -141,6 +141,17 @@ def test_the_terminal_and_the_page_say_what_ran_and_why_it_missed(tmp_path):
         assert "came from 40 to 41 s. The load was then 102 ops/s, against a mean of 3." in shown
 
 
+def test_links_priorities_and_dropped_ops_are_shown(tmp_path):
+    link = 'transfer_in = { kind = "linear", fixed = 10e-6 }\nmax_batches'
+    write(tmp_path, TOML.replace("max_batches", link), "s.toml")
+    line = "load s.toml --set priorities=[3,0] --set timeout=0.002 --set rate=50000"
+    shown, report = mldev(line).out, mldev(f"{line} --json -").json
+    assert "queue pair 0, priority 3, timeout 2.00 ms" in shown
+    assert f"Time on the links, which were busy {report['links']['in']:.1%} in" in shown
+    assert report["total"]["dropped"]
+    assert re.search(f"dropped as too late +{report['total']['dropped']:,}", shown)
+
+
 def test_a_plans_rows_name_the_stream_and_the_term(tmp_path):
     line = f"plan {SCENARIOS / 'overload.toml'} --duration 2 --workers 1 --report p.html"
     outcome = mldev(f"{line} --vary engines=1,2 --vary queue_size=32,8192")

@@ -22,10 +22,11 @@ class Stored:
         """What `save` writes."""
         return attrs.asdict(self)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON."""
+    def save(self, path: str | os.PathLike[str], *, indent: int | None = 1) -> None:
+        """Write it as JSON. With `indent=None` that is one line, and much quicker."""
+        text = json.dumps(self.to_dict(), indent=indent, allow_nan=False)
         with atomic_write(path) as stream:
-            stream.write(json.dumps(self.to_dict(), indent=1, allow_nan=False).encode() + b"\n")
+            stream.write(f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -70,7 +70,7 @@ class _Store:
     def save(self, key: str, report: Report) -> None:
         self.reports[key] = report
         if self._folder:
-            report.save(self._folder / f"{key}.json")
+            report.save(self._folder / f"{key}.json", indent=None)
         self._progress(1)
 
 

@@ -35,6 +35,16 @@ def test_a_quick_op_behind_a_slow_one_was_waiting_for_it():
     assert offenders(scenario).time_spent == parts(run=1e-3, order=0.399)
 
 
+def test_slow_ops_behind_a_link_were_on_it():
+    links = {"transfer_in": Linear(0.01), "transfer_out": Linear(0.002)}
+    scenario = simple(Replay([1] * 4), 10, slo=Slo(max=0.03), **links)
+    # The last two of four cross after 30 and 40 ms.
+    assert offenders(scenario).time_spent == parts(link=0.037, run=1e-3)
+    report = run(scenario)
+    assert report.links == pytest.approx({"in": 0.004, "out": 0.0008})
+    assert (report.total.link.max, report.total.queue_wait.max) == (0.042, 0)
+
+
 def test_losses_are_placed_in_each_burst_after_the_warmup():
     scenario = simple(OnOff(3000, on=0.1, off=0.4), 2, slo=Slo(), queue_size=4, warmup=0.5)
     found = offenders(scenario)

@@ -106,6 +106,28 @@ def test_beside_a_flood_a_stream_is_held_to_its_own_share(rate, terms):
     assert missed(attrs.evolve(scenario, streams=[*scenario.streams, flood])) == terms
 
 
+@pytest.mark.parametrize(("rate", "terms"), [(360, []), (440, ["overload"])])
+def test_a_low_priority_stream_is_held_to_what_is_left(rate, terms):
+    scenario = simple(Poisson(rate), 1, slo=LAX, queue_pairs=2, priorities=[0, 1])
+    urgent = Stream(model="m", arrivals=Constant(600), queue_pair=1, slo=LAX)
+    scenario = attrs.evolve(scenario, streams=[*scenario.streams, urgent])
+    assert (missed(scenario), missed(scenario, 1)) == (terms, [])
+
+
+@pytest.mark.parametrize(("rate", "terms"), [(450, []), (550, ["overload"])])
+@pytest.mark.parametrize(
+    "limit", [{"transfer_in": Linear(2e-3)}, {"pin": [1], "timing": Linear(2e-3)}]
+)
+def test_a_link_or_a_pin_can_overload_beside_idle_engines(limit, rate, terms):
+    assert missed(simple(Constant(rate), 0.5, slo=LAX, engines=4, **limit)) == terms
+
+
+@pytest.mark.parametrize(("length", "terms"), [(1800, []), (2200, ["overload"])])
+def test_a_log_repeats_with_its_lengths(length, terms):
+    log = Replay(np.arange(1000) / 1000, lengths=[*[0] * 995, *[length] * 5])
+    assert missed(simple(log, None, Linear(per_unit=1e-4), LAX, queue_size=10_000)) == terms
+
+
 def test_a_real_run_is_judged_by_the_times_that_it_took():
     assert missed(simple(Constant(200), 0.1, Linear(0.01), LAX, clock="real")) == ["overload"]
 

@@ -3,6 +3,8 @@
 import gzip
 import json
 import math
+import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -73,3 +75,17 @@ def test_another_file_is_refused_with_the_cause(text, cause, tmp_path):
     (tmp_path / "r.json").write_text(text)
     with pytest.raises(ValidationError, match=cause):
         Report.load(tmp_path / "r.json")
+
+
+def test_a_damaged_report_is_read_or_refused(tmp_path):
+    text = json.dumps(harness.run(simple(Replay([0, 0]), 1, slo=Slo(max=1e-3))).to_dict())
+    values = list(re.finditer(r'(?<=": )[^,\[\]{}]+', text))
+    rng, outcomes = random.Random(0), set()
+    for _ in range(200):
+        old, new = rng.choice(values), rng.choice(["null", "[]", "{}", '"x"', "1e999", "NaN", ""])
+        (tmp_path / "r.json").write_text(text[: old.start()] + new + text[old.end() :])
+        try:
+            outcomes.add(type(Report.load(tmp_path / "r.json")))
+        except ValidationError as error:
+            outcomes.add(type(error))
+    assert outcomes == {Report, ValidationError}

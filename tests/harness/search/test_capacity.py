@@ -5,7 +5,7 @@ import pytest
 
 from mldev import ValidationError, harness
 from mldev.harness import ClosedLoop, Constant, Poisson, Replay, Slo
-from mldev.timing import Linear
+from mldev.timing import Linear, Table
 from support.scenarios import simple
 
 
@@ -75,6 +75,13 @@ def test_the_smallest_configuration_has_the_fewest_engines():
     # An engine does n / (1 + 0.4 n) ops a millisecond: 1.9 at most, and 1.25 from n = 2.5.
     assert found.pick.settings == {"engines": 2, "max_batches": 4}
     assert len(found.configurations) == 16
+
+
+@pytest.mark.parametrize(("concurrent", "pick"), [(False, None), (True, {"engines": 2})])
+def test_engines_help_only_if_runs_can_overlap(concurrent, pick):
+    timing = Table({1: 0.02}, concurrent=concurrent)
+    found = plan(simple(Poisson(70), 20, timing, Slo(p99=0.15)), vary={"engines": [1, 2, 3]})
+    assert (found.pick and found.pick.settings) == pick
 
 
 def test_a_pick_that_was_lucky_is_dropped():
