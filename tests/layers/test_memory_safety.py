@@ -33,14 +33,14 @@ PROCESSORS = {
         "x86-64-v4": ["avx512bw"],
         "alderlake": ["avx2", "avxvnni"],
     },
-    "aarch64": {"cortex-a53": ["neon"]},
+    "aarch64": {"cortex-a53": []},
 }.get(platform.machine(), {})
 
 
 @pytest.fixture(params=["host", *PROCESSORS])
 def processor(request, monkeypatch):
     """Generate code for this processor, or for an older one whose code it can run."""
-    if features := PROCESSORS.get(request.param):
+    if (features := PROCESSORS.get(request.param)) is not None:
         if not all(map(cpu.host().has, features)):
             pytest.skip(f"needs {features}")
         older = cpu.Cpu(request.param, frozenset(f"+{feature}" for feature in features))

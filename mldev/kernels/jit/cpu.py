@@ -2,9 +2,11 @@
 
 import functools
 import platform
+from typing import Any
 
 import attrs
 import llvmlite.binding as llvm
+import numpy as np
 
 from mldev.kernels.jit import multipliers
 from mldev.kernels.jit.multipliers import Multiplier
@@ -52,4 +54,8 @@ def host() -> Cpu:
         features = llvm.get_host_cpu_features().flatten().split(",")
     except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.
         features = []
+    # On Arm, LLVM leaves out the dot product, and NumPy finds it.
+    extensions: Any = np.show_config(mode="dicts")["SIMD Extensions"]
+    if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())):
+        features.append("+dotprod")
     return Cpu(llvm.get_host_cpu_name(), frozenset(filter(None, features)))
