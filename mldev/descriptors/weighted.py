@@ -131,7 +131,7 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
 
         def layer(x: View, weights: View, bias: View | None = None) -> list[View]:
             centred = formats.centred(known_or_view(info, 1, weights))
-            result = self.layer(formats, x, centred, bias and known_or_view(info, 2, bias))
-            return [result.reshape(1, *formats.output.shape)]
+            addends = None if bias is None else known_or_view(info, 2, bias)
+            return [self.layer(formats, x, centred, addends).reshape(1, *formats.output.shape)]
 
         return layer

@@ -1,31 +1,46 @@
 """The native kernels against LiteRT's, on one thread; then two engines, load time and memory.
 
 mldev's time is the whole of `qp.map` with default settings. LiteRT's is `invoke` alone.
+`--avx2` keeps mldev to that instruction set. LiteRT still uses all that the processor has.
 """
 
 import asyncio
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
 import psutil
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from threadpoolctl import threadpool_limits
 
 import mldev
+from benchmarks.matmul import verdict
+from mldev.loaders import load_graph
 from support.corpus import Expected, acceptable_to_litert, model_paths
 
 TINY = ("ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "str_ww_ref_model", "vww_96_int8")
 LARGE = "mobilenet_v2_1.0_224_quant"
 PEERS = {
-    "reference": OpResolverType.BUILTIN_REF,
     "optimized": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "XNNPACK": OpResolverType.AUTO,
 }
-SHORTEST_PEER_TIME = 25e-6
+# These take XNNPACK a few microseconds, which is less than an op's way through a queue pair.
+TRIVIAL = ("embedding_f32", "split_concat", "two_towers_int8")
+UNTUNED = ("basic_pitch", "coco_ssd_mobilenet_v1", "lyra_quantizer", "style_transfer")
 ROUNDS = 3
+
+
+class Repeatable(Expected):
+    """A case for a model that has none stored. Every run must repeat the first one's result."""
+
+    def __init__(self, path):
+        graph = load_graph(path)
+        case = [np.ones(info.shape, info.dtype) for info in graph.input_infos]
+        self.inputs, self.outputs = [case], [graph.run(case, 1)]
+        self.tolerances = [0] * len(graph.output_infos)
 
 
 def litert(path, resolver, expected):
@@ -85,7 +100,7 @@ async def best_times(timers, least=1, seconds=0.1):
 
 
 async def compare_with_litert(path):
-    expected = Expected(path)
+    expected = (Repeatable if path.stem in UNTUNED else Expected)(path)
     async with mldev.Device() as device:
         model = await device.deploy(path)
         timers = {
@@ -108,40 +123,47 @@ async def gain_from_two_engines(path):
     return times[1] / times[2]
 
 
-async def load_and_run_merged(path):
-    """Seconds to load, and the process's peak bytes during one run of 32 samples."""
-    expected, process = Expected(path), psutil.Process()
+async def load_twice_and_run(path):
+    """Seconds for each load, and the process's peak bytes during one run of 32 samples."""
+    expected, process, seconds = Expected(path), psutil.Process(), []
     async with mldev.Device() as device:
-        start = time.perf_counter()
-        model = await device.deploy(path)
-        seconds = time.perf_counter() - start
+        for name in "first", "next":
+            start = time.perf_counter()
+            model = await device.deploy(path, name=name)
+            seconds.append(time.perf_counter() - start)
         run, peak = asyncio.ensure_future(time_map(device, model, expected, 1)), 0
         while not run.done():
             peak = max(peak, process.memory_info().rss)
             await asyncio.sleep(0.001)
         await run
-    return seconds, peak
+    return *seconds, peak
 
 
 def measure_footprint(path):
-    return asyncio.run(load_and_run_merged(path))
+    return asyncio.run(load_twice_and_run(path))
 
 
-def print_group(title, paths):
-    print(f"\n{title}: microseconds per sample, and reference / map")
+def print_group(title, paths, **targets):
+    """`targets` has the geometric mean to reach against a peer."""
+    print(f"\n{title}: microseconds per sample, and XNNPACK / map")
     print(f"{'':36}", *(f"{name:>10}" for name in ("map", "alone", *PEERS, "ratio")))
     ratios = {name: [] for name in PEERS}
     for path in paths:
         times = asyncio.run(compare_with_litert(path))
-        if times["reference"] < SHORTEST_PEER_TIME:
-            continue
         for name in PEERS:
             ratios[name].append(times[name] / times["map"])
         cells = (f"{seconds * 1e6:10.1f}" for seconds in times.values())
-        print(f"{path.stem:36}", *cells, f"{ratios['reference'][-1]:9.1f}x", flush=True)
+        print(f"{path.stem:36}", *cells, f"{ratios['XNNPACK'][-1]:9.1f}x", flush=True)
     for name, values in ratios.items():
         mean = statistics.geometric_mean(values)
-        print(f"against {name}: geometric mean {mean:.2f}x, lowest {min(values):.2f}x")
+        figure = verdict(mean, targets[name]) if name in targets else f"{mean:.2f}x"
+        print(f"against {name}: geometric mean {figure}, lowest {min(values):.2f}x")
+
+
+def is_float(path):
+    """Whether its layers take floats, whatever its inputs are."""
+    layers = [one for one in load_graph(path).workloads if one.descriptor.macs(one.info)]
+    return layers[0].info.input_infos[0].dtype.kind == "f"
 
 
 def main():
@@ -149,17 +171,30 @@ def main():
     if not paths:
         print("Skipped: set MLDEV_MODEL_DIR to the corpus.")
         return
-    with threadpool_limits(1):
-        print_group("MLPerf Tiny, int8", [paths[name] for name in TINY])
-        print_group("The other models", [path for name, path in paths.items() if name not in TINY])
+    from mldev.kernels.jit import cpu  # Not at the top, or a fresh process would start with it.
 
-    gains = {name: asyncio.run(gain_from_two_engines(paths[name])) for name in (*TINY, LARGE)}
-    print("\nTwo engines against one:", *(f"\n  {name:34} {x:.2f}x" for name, x in gains.items()))
-    print(f"  geometric mean {statistics.geometric_mean(gains.values()):.2f}x")
+    if "--avx2" in sys.argv:
+        narrow = cpu.Cpu("x86-64-v3", frozenset(["+avx2", "+fma"]))
+        cpu.host = lambda: narrow
+    print(f"Code for {cpu.host().name}, with vectors of {cpu.host().vector_bytes} bytes")
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        seconds, peak = fresh.submit(measure_footprint, paths[LARGE]).result()
-    print(f"\n{LARGE}: loads in {seconds:.2f} s; 32 merged samples peak at {peak / 1e6:.0f} MB")
+    others = [path for name, path in paths.items() if name not in TINY + TRIVIAL]
+    floats = list(filter(is_float, others))
+    print_group("MLPerf Tiny, int8", [paths[name] for name in TINY], XNNPACK=1.4, optimized=3.5)
+    print_group("Other quantized models", [one for one in others if one not in floats], XNNPACK=1.3)
+    print_group("Float models", floats, XNNPACK=0.8)
+    print_group("Trivial models", [paths[name] for name in TRIVIAL])
+    print_group("Untuned models", [one for one in model_paths("special") if one.stem in UNTUNED])
+
+    print("\nTwo engines against one:")
+    for name in (*TINY, LARGE):
+        print(f"  {name:34} {asyncio.run(gain_from_two_engines(paths[name])):.2f}x")
+
+    print("\nIn a fresh process: the first load, the next, and the peak with 32 merged samples")
+    for name in (*TINY, LARGE):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            first, second, peak = fresh.submit(measure_footprint, paths[name]).result()
+        print(f"  {name:34} {first:5.2f} s {second:5.2f} s {peak / 1e6:5.0f} MB")
 
 
 if __name__ == "__main__":

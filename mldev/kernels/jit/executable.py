@@ -1,7 +1,6 @@
 """A finished program: one native call runs all its kernels, for any number of samples."""
 
 import ctypes
-import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -64,10 +63,11 @@ def _run(script: Value, arguments: Value, samples: Value) -> None:
 
 
 class _Script:
-    """The memory that tells `_run` what to do. `address` is that of its header."""
+    """The memory that tells `_run` what to do."""
 
     def __init__(self, program: Program, ports: Sequence[Buffer], nb_inputs: int) -> None:
         self._kept: list[Array] = []
+        self._address = 0
         used = [
             dict.fromkeys([*(operand.view.buffer for operand in call.operands), *call.tables])
             for call in program.calls
@@ -93,8 +93,13 @@ class _Script:
         groups = (field for record in self._records for field in record if isinstance(field, list))
         return WORD * sum(math.prod([axis.length for axis in group]) for group in groups)
 
-    @functools.cached_property
     def address(self) -> int:
+        """That of the header. The first call fills the tables."""
+        if not self._address:
+            self._address = self._write()
+        return self._address
+
+    def _write(self) -> int:
         fields = [
             field if isinstance(field, int) else self._table(field)
             for record in self._records
@@ -141,7 +146,7 @@ class Executable:
         ports = [view.buffer for view in (*sources, *results) if view.buffer in read]
         self._script = _Script(program, ports, len(self._inputs))
         if self._script.table_bytes <= _TABLES_AT_LOAD_BYTES:
-            _ = self._script.address
+            self._script.address()
         self._pack = struct.Struct(f"{1 + len(ports)}q").pack
         self._native = _SIGNATURE(compiled(_run, program.cpu))
         self._arena = arena or memory.Arena()
@@ -151,7 +156,9 @@ class Executable:
         sources = [_whole(arrays[index], info, samples) for index, info in self._inputs]
         results = [np.empty((samples, *shape), dtype) for shape, dtype in self._outputs]
         arena = self._arena.reserve(self._script.arena_size)
-        self._native(self._script.address, self._pack(arena, *map(id, sources + results)), samples)
+        self._native(
+            self._script.address(), self._pack(arena, *map(id, sources + results)), samples
+        )
         return results
 
 

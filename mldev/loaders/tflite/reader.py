@@ -304,7 +304,8 @@ def _nb_slots(module: str) -> int:
 
 
 def _item(table: Any, field: str, index: int) -> Any:
-    if not 0 <= index < (length := getattr(table, f"{field}Length")()):
+    length = getattr(table, f"{field}Length")()
+    if not 0 <= index < length:
         raise ModelError(f"the file is damaged: it refers to item {index} of {length} {field}")
     return getattr(table, field)(index)
 
