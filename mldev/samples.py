@@ -1,17 +1,62 @@
 """Samples in .npy and .npz files, matched to a model's inputs and read in bounded pieces."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 import attrs
+import numpy as np
 
 from mldev.conversions import quantize, scales_of
 from mldev.errors import ValidationError
 from mldev.files.arrays import StoredArray, open_arrays
 from mldev.graph import Graph
+from mldev.graph.boundary import fits
+from mldev.graph.state import StateOption
+from mldev.loaders import load_graph
 from mldev.tensor import Array, TensorInfo
+
+SampleState: TypeAlias = Literal["keep"] | StateOption
+"""As the `state` of `load`. With "keep" or a mapping, the samples are the steps of one stream."""
+
+
+def for_samples(graph: Graph, state: SampleState) -> Graph:
+    """The graph that runs the samples. If it has state, they are one stream."""
+    if state is None and graph.state is not None:
+        raise ValidationError(
+            f"{graph.name!r} keeps state from one sample to the next. Pass --state keep if the "
+            "samples are one stream, or --state reset to start each afresh"
+        )
+    return graph if state == "keep" else load_graph(graph, state=state)
+
+
+def count_unbatched(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> list[int | None]:
+    """How many ops' tensors each array stacks on an extra axis 0. None is one for every op."""
+    counts: list[int | None] = []
+    for shape, info in zip(shapes, graph.input_infos, strict=True):
+        if info.name in graph.unranked_inputs or fits(shape, info.shape):
+            counts.append(None)
+        elif shape and fits(shape[1:], info.shape):
+            counts.append(shape[0])
+        else:
+            raise ValidationError(
+                f"input {info.name}: expected shape {info.shape}, or N of them on an axis of "
+                f"their own, got {shape}"
+            )
+    stacked = set(counts) - {None}
+    # Its rows could be a sample each, and every op would silently get them all.
+    has_rows = [
+        n is None and None in i.shape[:1] for n, i in zip(counts, graph.input_infos, strict=True)
+    ]
+    if len(stacked) > 1 or 0 in stacked or (stacked - {1} and any(has_rows)):
+        raise ValidationError(
+            f"expected as many samples for every input, got shapes {list(shapes)}; "
+            "if axis 0 counts them, pass --batched"
+        )
+    return counts
 
 
 @attrs.frozen
@@ -21,12 +66,15 @@ class _Column:
     stored: StoredArray
     declared: TensorInfo
     group_shape: tuple[int, ...]
+    stacked: bool
+    """The file counts the groups on an axis of their own, before the declared ones."""
 
     @property
     def groups(self) -> int:
         return math.prod(self.stored.shape) // math.prod(self.group_shape)
 
     def read(self, groups: int) -> Generator[Array, None, None]:
+        """Yield at most `groups` groups at a time, on an axis of their own."""
         declared = self.declared
         with contextlib.closing(self.stored.pieces(groups * math.prod(self.group_shape))) as pieces:
             for flat in pieces:
@@ -36,7 +84,7 @@ class _Column:
                 elif flat.dtype != declared.dtype:
                     scales = scales_of(declared)
                     groups_read = quantize(groups_read, declared.dtype, scales, declared.zero_point)
-                yield groups_read.reshape(-1, *self.group_shape[1:])
+                yield groups_read
 
 
 @attrs.frozen
@@ -45,10 +93,11 @@ class Samples:
 
     _columns: Sequence[_Column]
     _files: contextlib.ExitStack
+    _batched: bool
 
     @property
     def groups(self) -> int:
-        return self._columns[0].groups
+        return max(column.groups for column in self._columns)
 
     @property
     def group_size(self) -> int:
@@ -58,12 +107,21 @@ class Samples:
     @property
     def stacked(self) -> bool:
         """Whether the files count the groups on an axis of their own, before the declared ones."""
-        return all(len(c.stored.shape) > c.declared.rank for c in self._columns)
+        return (all if self._batched else any)(column.stacked for column in self._columns)
 
     def read(self, groups: int) -> Iterator[tuple[Array, ...]]:
-        """Yield one array per input, each of at most `groups` groups joined on axis 0."""
-        readers = [contextlib.closing(column.read(groups)) for column in self._columns]
-        return zip(*map(self._files.enter_context, readers), strict=True)
+        """Yield one array per input, each of at most `groups` groups.
+
+        They are joined on axis 0. For an unbatched model they are stacked as in the file.
+        """
+        readers = [self._read_column(column, groups) for column in self._columns]
+        return itertools.islice(zip(*readers, strict=False), -(-self.groups // groups))
+
+    def _read_column(self, column: _Column, groups: int) -> Iterator[Array]:
+        pieces = self._files.enter_context(contextlib.closing(column.read(groups)))
+        if self._batched:
+            return (piece.reshape(-1, *piece.shape[2:]) for piece in pieces)
+        return pieces if column.stacked else itertools.repeat(next(pieces)[0, ...])
 
 
 @contextlib.contextmanager
@@ -74,28 +132,59 @@ def open_samples(
 
     With `convert_floats`, float arrays are quantized or cast to their input's type.
     """
-    inputs = graph.input_infos
+    inputs, aliases = graph.input_infos, {name: key for key, name in graph.input_aliases.items()}
     with contextlib.ExitStack() as stack:
         files = {i: stack.enter_context(open_arrays(path)) for i, path in enumerate(paths)}
         if len(paths) == 1 and inputs:
-            arrays = _pick(paths[0], files[0], inputs, first=0)
+            arrays = _pick(paths[0], files[0], inputs, aliases, first=0)
         elif len(paths) == len(inputs) > 0:
-            arrays = [_pick(paths[i], files[i], [inputs[i]], first=i)[0] for i in files]
+            arrays = [_pick(paths[i], files[i], [inputs[i]], aliases, first=i)[0] for i in files]
         else:
             raise ValidationError(
                 f"expected one file for each of the model's {len(inputs)} inputs "
                 f"({_names(inputs)}), or one .npz file, got {len(paths)} files"
             )
-        columns = []
         for stored, declared in zip(arrays, inputs, strict=True):
             _check_type(stored, declared, convert_floats)
-            columns.append(_Column(stored, declared, _group_shape(stored, declared)))
-        if len({column.groups for column in columns}) > 1:
-            counts = ", ".join(
-                f"{column.groups * graph.batch_step} in {column.stored.label}" for column in columns
-            )
-            raise ValidationError(f"expected as many samples for every input, got {counts}")
-        yield Samples(columns, stack)
+            if not math.prod(stored.shape):
+                raise ValidationError(
+                    f"{stored.label}: holds no samples; its shape is {stored.shape}"
+                )
+        columns = (_batched_columns if graph.batched else _unbatched_columns)(graph, arrays)
+        yield Samples(columns, stack, graph.batched)
+
+
+def _batched_columns(graph: Graph, arrays: Sequence[StoredArray]) -> list[_Column]:
+    columns = [
+        _Column(stored, info, _group_shape(stored, info), len(stored.shape) > info.rank)
+        for stored, info in zip(arrays, graph.input_infos, strict=True)
+    ]
+    if len({column.groups for column in columns}) > 1:
+        counts = ", ".join(
+            f"{column.groups * graph.batch_step} in {column.stored.label}" for column in columns
+        )
+        raise ValidationError(f"expected as many samples for every input, got {counts}")
+    return columns
+
+
+def _unbatched_columns(graph: Graph, arrays: Sequence[StoredArray]) -> list[_Column]:
+    counts = count_unbatched(graph, [stored.shape for stored in arrays])
+    return [
+        _Column(stored, info, stored.shape[bool(count) :], bool(count))
+        for stored, info, count in zip(arrays, graph.input_infos, counts, strict=True)
+    ]
+
+
+def split_samples(graph: Graph, arrays: Sequence[Array]) -> list[list[Array]]:
+    """The inputs of each group, from what `Samples.read` yields."""
+    if graph.batched:
+        groups = len(arrays[0]) // graph.input_infos[0].shape[0]
+        return list(map(list, zip(*(np.split(array, groups) for array in arrays), strict=True)))
+    counts = count_unbatched(graph, [array.shape for array in arrays])
+    return [
+        [array[at, ...] if count else array for array, count in zip(arrays, counts, strict=True)]
+        for at in range(max(count or 1 for count in counts))
+    ]
 
 
 def _names(inputs: Sequence[TensorInfo]) -> str:
@@ -103,10 +192,19 @@ def _names(inputs: Sequence[TensorInfo]) -> str:
 
 
 def _pick(
-    path: Path, arrays: Mapping[str, StoredArray], inputs: Sequence[TensorInfo], first: int
+    path: Path,
+    arrays: Mapping[str, StoredArray],
+    inputs: Sequence[TensorInfo],
+    aliases: Mapping[str, str],
+    first: int,
 ) -> list[StoredArray]:
     numbers = range(first, first + len(inputs))
-    spellings = [[info.name for info in inputs], [f"input_{n}" for n in numbers]]
+    names = [info.name for info in inputs]
+    spellings = [
+        names,
+        [aliases.get(name, name) for name in names],
+        [f"input_{n}" for n in numbers],
+    ]
     if len(arrays) == len(inputs):
         spellings.append([f"arr_{n}" for n in numbers] if len(inputs) > 1 else list(arrays))
     for keys in spellings:
@@ -132,8 +230,6 @@ def _check_type(stored: StoredArray, declared: TensorInfo, convert_floats: bool)
 def _group_shape(stored: StoredArray, declared: TensorInfo) -> tuple[int, ...]:
     """Accept groups joined on axis 0, groups on an axis of their own, or one bare sample."""
     shape, (step, *sample) = stored.shape, declared.shape
-    if not math.prod(shape):
-        raise ValidationError(f"{stored.label}: holds no samples; its shape is {shape}")
     extra = len(shape) - len(sample)
     leading, rest = shape[:extra], shape[extra:]
     if (

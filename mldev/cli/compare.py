@@ -7,11 +7,23 @@ import attrs
 import typer
 
 from mldev import debugging
-from mldev.cli.options import InputPaths, InputShapes, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.options import (
+    Batched,
+    InputPaths,
+    InputShapes,
+    ModelPath,
+    Quantize,
+    Rounding,
+    Signature,
+    State,
+    open_graph,
+    parse_state,
+)
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shortened
 from mldev.debugging import Comparison, Difference, Finding
 from mldev.debugging.comparison import DEFAULT_FLOAT_TOLERANCE
 from mldev.debugging.tracing import read_inputs
+from mldev.samples import for_samples
 
 
 def compare(
@@ -34,6 +46,9 @@ def compare(
     quantize: Quantize = False,
     rounding: Rounding = None,
     shapes: InputShapes = None,
+    batched: Batched = None,
+    signature: Signature = None,
+    state: State = None,
     json: JsonFlag = False,
 ) -> None:
     """Find the first wrong layer in a dump of tensors.
@@ -43,7 +58,8 @@ def compare(
 
     Example: mldev compare tones.tflite clips.npz from_the_card.npz
     """
-    graph = open_graph(model, "native", rounding, shapes)
+    graph = open_graph(model, "native", rounding, shapes, batched=batched, signature=signature)
+    graph = for_samples(graph, parse_state(state))
     result = debugging.compare(
         graph,
         read_inputs(graph, inputs, convert_floats=quantize),
@@ -51,6 +67,7 @@ def compare(
         steps=steps,
         float_tolerance=float_tolerance,
         dequantized=dequantized,
+        state="keep",
     )
     if json:
         first = result.first_difference
@@ -101,7 +118,8 @@ def _print_conclusion(result: Comparison) -> None:
         if finding.difference and finding.guid is None:
             print_line(f"{finding.kind} {finding.name} differs in the dump.", "red")
     if (first := result.first_difference) and (found := first.difference):
-        print_line(f"First difference: {_layer(first)}", "red")
+        step = "" if result.step is None else f"step {result.step}, "
+        print_line(f"First difference: {step}{_layer(first)}", "red")
         print_line(
             f"  {found.count:,} of {found.total:,} elements differ, by up to {found.largest:g}. "
             f"At {list(found.first)}: expected {found.expected:g}, got {found.actual:g}."

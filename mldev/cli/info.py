@@ -2,38 +2,54 @@
 
 import asyncio
 import enum
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from mldev.cli.options import Backend, InputShapes, ModelPath, open_graph
+from mldev.cli.options import Backend, Batched, InputShapes, ModelPath, Signature, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shortened
 from mldev.debugging.comparison import workload_kind
 from mldev.device import Device, ModelInfo
 from mldev.graph import Graph
 from mldev.graph.network import Workload
+from mldev.tensor import TensorInfo
 
 _COSTS = ("macs", "weight_bytes", "activation_bytes")
 
 
 def info(
-    model: ModelPath, backend: Backend = None, shapes: InputShapes = None, json: JsonFlag = False
+    model: ModelPath,
+    backend: Backend = None,
+    shapes: InputShapes = None,
+    batched: Batched = None,
+    signature: Signature = None,
+    json: JsonFlag = False,
 ) -> None:
-    """Show a model's inputs, outputs and workloads.
+    """Show a model's inputs, outputs, state, signatures and workloads.
 
     Shapes and costs are for the model's smallest batch.
 
     Example: mldev info tones.tflite
     """
-    graph = open_graph(model, backend, shapes=shapes)
+    graph = open_graph(model, backend, shapes=shapes, batched=batched, signature=signature)
     details = asyncio.run(_model_info(graph))
     workloads = [_describe(workload) for workload in graph.workloads]
     known = graph.costs is not None
     total = {cost: sum(row[cost] for row in workloads) if known else None for cost in _COSTS}
     if json:
         document = attrs.asdict(details, value_serializer=_as_json)
-        print_json(document | {"backend": graph.backend, "workloads": workloads, "total": total})
+        document |= {
+            "backend": graph.backend,
+            "batched": graph.batched,
+            "signatures": graph.signatures,
+            "state": [
+                {"name": one.name, "dtype": one.dtype.name, "shape": one.shape, "size": one.size}
+                for one in _state_infos(graph)
+            ],
+        }
+        print_json(document | {"workloads": workloads, "total": total})
         return
     print_line(f"{details.name}, version {details.version}, on the {graph.backend} backend", "bold")
     print_line(
@@ -41,6 +57,8 @@ def info(
         f"{details.batch_step}. Layout: {_as_json(None, None, details.io_layout)}. "
         f"Weights and biases: {details.wb_size:,} bytes."
     )
+    for line in _notes(graph):
+        print_line(line)
     print_line()
     print_table(
         ["", "Name", "Type", "Shape", ">Elements", ">Bytes", ">Scale", ">Zero point"],
@@ -65,6 +83,24 @@ def info(
         [">Layer", "Kind", "Name", "Inputs", "Outputs", ">MACs", ">Weight B", ">Activation B"],
         [*rows, ["", "Total", "", "", "", *_costs(total)]],
     )
+
+
+def _state_infos(graph: Graph) -> list[TensorInfo]:
+    """The variables of a native model. Another runtime does not show its own."""
+    return [graph.network.tensors[i] for i in graph.network.inputs[len(graph.input_infos) :]]
+
+
+def _notes(graph: Graph) -> Iterator[str]:
+    if not graph.batched:
+        yield "It has no batch axis: an op's tensors go to the model as they are."
+    if graph.state is not None:
+        infos = _state_infos(graph)
+        size = f"{len(infos)} tensor(s), {sum(one.size for one in infos):,} bytes"
+        yield f"State: {size if infos else 'an interpreter'} for each session."
+    if graph.signatures:
+        yield f"Signatures: {', '.join(graph.signatures)}."
+    if graph.optional_infos:
+        yield f"Inputs with a default: {', '.join(f'{i.name} {i}' for i in graph.optional_infos)}."
 
 
 async def _model_info(graph: Graph) -> ModelInfo:

@@ -7,6 +7,7 @@ import typer
 
 from mldev.graph import Graph
 from mldev.loaders import load_graph
+from mldev.samples import SampleState
 
 ModelPath: TypeAlias = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .tflite, .circle or .onnx file.")
@@ -29,6 +30,25 @@ InputShapes: TypeAlias = Annotated[
         "--input-shape", metavar="1,H,W,3", help="Sizes for dynamic axes. Give one for each input."
     ),
 ]
+Batched: TypeAlias = Annotated[
+    bool | None,
+    typer.Option(
+        "--batched/--no-batched",
+        help="Whether axis 0 counts samples. The default suits the file.",
+        show_default=False,
+    ),
+]
+Signature: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Run this signature of a TFLite file.")
+]
+State: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="keep|reset|IN=OUT",
+        help="keep: the samples are one stream. reset: each starts afresh. "
+        "IN=OUT: one stream, in which that output feeds that input.",
+    ),
+]
 Quantize: TypeAlias = Annotated[
     bool, typer.Option("--quantize", help="Convert float inputs to the model's types.")
 ]
@@ -44,11 +64,30 @@ def open_graph(
     backend: str | None = None,
     rounding: str | None = None,
     shapes: list[str] | None = None,
+    *,
+    batched: bool | None = None,
+    signature: str | None = None,
 ) -> Graph:
     options: dict[str, Any] = {**(backend_options(rounding) or {})}
     if shapes:
         options["input_shapes"] = list(map(_parse_shape, shapes))
-    return load_graph(model, backend, options)
+    return load_graph(model, backend, options, batched=batched, signature=signature)
+
+
+def parse_state(texts: list[str] | None) -> SampleState:
+    match texts:
+        case None | []:
+            return None
+        case ["keep"]:
+            return "keep"
+        case ["reset"]:
+            return "reset"
+    pairs = [text.partition("=") for text in texts]
+    mapping = {name: output for name, _, output in pairs if name and output}
+    if len(mapping) < len(texts):
+        message = f"expected keep, reset, or INPUT=OUTPUT once for each input, got {texts}"
+        raise typer.BadParameter(message, param_hint="--state")
+    return mapping
 
 
 def _parse_shape(text: str) -> list[int]:

@@ -9,13 +9,17 @@ import typer
 from mldev.cli.destinations import claim
 from mldev.cli.options import (
     Backend,
+    Batched,
     Engines,
     InputPaths,
     InputShapes,
     ModelPath,
     Quantize,
     Rounding,
+    Signature,
+    State,
     open_graph,
+    parse_state,
 )
 from mldev.cli.output import (
     JsonFlag,
@@ -26,7 +30,7 @@ from mldev.cli.output import (
     progress_bar,
 )
 from mldev.offline import run_samples
-from mldev.samples import open_samples
+from mldev.samples import for_samples, open_samples
 
 
 def run(
@@ -42,6 +46,9 @@ def run(
     backend: Backend = None,
     rounding: Rounding = None,
     shapes: InputShapes = None,
+    batched: Batched = None,
+    signature: Signature = None,
+    state: State = None,
     engines: Engines = 1,
     json: JsonFlag = False,
 ) -> None:
@@ -52,7 +59,8 @@ def run(
     Example: mldev run tones.tflite clips.npz -o scores.npy --dequantize
     """
     claim([output], [model, *inputs])
-    graph = open_graph(model, backend, rounding, shapes)
+    graph = open_graph(model, backend, rounding, shapes, batched=batched, signature=signature)
+    graph = for_samples(graph, parse_state(state))
     with (
         open_samples(graph, inputs, convert_floats=quantize) as samples,
         progress_bar(graph.name, samples.groups * graph.batch_step) as advance,

@@ -9,7 +9,7 @@ import attrs
 import typer
 
 from mldev.cli.destinations import claim
-from mldev.cli.options import Backend, Rounding, backend_options
+from mldev.cli.options import Backend, Batched, Rounding, Signature, backend_options
 from mldev.cli.output import JsonFlag, print_error, print_json, print_line, progress_bar
 from mldev.conformance import FileList, Options, Report, Result, run_test
 from mldev.conformance.options import TESTS, parse_count, parse_models
@@ -52,6 +52,8 @@ def test(
     socket_id: Annotated[str, _flag("socket_id", "Checked, and otherwise ignored.")] = "-1",
     backend: Backend = None,
     rounding: Rounding = None,
+    batched: Batched = None,
+    signature: Signature = None,
     json: JsonFlag = False,
 ) -> None:
     """Run a test of dpdk-test-mldev.
@@ -81,6 +83,8 @@ def test(
         debug=debug,
         backend=backend,
         backend_options=backend_options(rounding),
+        batched=batched,
+        signature=signature,
         **counts,
     )
     claim(options.files_written(), options.files_read())

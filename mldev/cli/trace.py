@@ -7,9 +7,21 @@ import typer
 
 from mldev import debugging
 from mldev.cli.destinations import claim
-from mldev.cli.options import InputPaths, InputShapes, ModelPath, Quantize, Rounding, open_graph
+from mldev.cli.options import (
+    Batched,
+    InputPaths,
+    InputShapes,
+    ModelPath,
+    Quantize,
+    Rounding,
+    Signature,
+    State,
+    open_graph,
+    parse_state,
+)
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table
-from mldev.debugging.tracing import count_groups, read_inputs, trace_key
+from mldev.debugging.tracing import read_inputs, trace_key, trace_samples
+from mldev.samples import for_samples
 
 
 def trace(
@@ -22,6 +34,9 @@ def trace(
     quantize: Quantize = False,
     rounding: Rounding = None,
     shapes: InputShapes = None,
+    batched: Batched = None,
+    signature: Signature = None,
+    state: State = None,
     json: JsonFlag = False,
 ) -> None:
     """Write every tensor that a model computes.
@@ -33,9 +48,10 @@ def trace(
     if json and output is None:
         raise typer.BadParameter("it lists what a file holds, so give -o", param_hint="--json")
     claim([output], [model, *inputs])
-    graph = open_graph(model, "native", rounding, shapes)
-    arrays = read_inputs(graph, inputs, convert_floats=quantize)
-    records, groups = debugging.trace(graph, *arrays), count_groups(graph, arrays)
+    graph = open_graph(model, "native", rounding, shapes, batched=batched, signature=signature)
+    graph = for_samples(graph, parse_state(state))
+    traced = trace_samples(graph, read_inputs(graph, inputs, convert_floats=quantize))
+    records, groups = traced.records, traced.groups
     if output is None:
         for line in debugging.debug_lines(records, groups):
             print(line)

@@ -1,5 +1,7 @@
 """`device_ops` and `model_ops`: the control calls, in the orders that DPDK tries."""
 
+import asyncio
+
 from mldev.conformance.options import Options
 from mldev.conformance.report import Report
 from mldev.device import Device, Model
@@ -32,11 +34,8 @@ async def model_ops(device: Device, options: Options, report: Report) -> None:
                     for index, path in enumerate(options.models):
                         for call in stage.split():
                             if call == "load":
-                                models[index] = await device.load(
-                                    path,
-                                    backend=options.backend,
-                                    backend_options=options.backend_options,
-                                )
+                                graph = await asyncio.to_thread(options.load, path)
+                                models[index] = await device.load(graph)
                             else:
                                 await getattr(models[index], call)()
         if options.stats:

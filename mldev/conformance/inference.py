@@ -7,7 +7,6 @@ from mldev.conformance.options import FileList, Options
 from mldev.conformance.report import Measurement, Report, Result
 from mldev.conformance.vectors import Vector
 from mldev.device import Device, Op, QueuePair
-from mldev.loaders import load_graph
 
 
 async def inference_ordered(device: Device, options: Options, report: Report) -> None:
@@ -43,9 +42,7 @@ async def _infer(
 
 
 async def _deploy(device: Device, files: FileList, options: Options) -> Vector:
-    graph = await asyncio.to_thread(
-        load_graph, files.model, options.backend, options.backend_options
-    )
+    graph = await asyncio.to_thread(options.load, files.model)
     # Merging may change the order of a float sum, and a reference is compared byte for byte.
     results = (info for workload in graph.workloads for info in workload.info.output_infos)
     has_floats = any(info.dtype.kind == "f" for info in results)

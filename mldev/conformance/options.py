@@ -9,6 +9,8 @@ from typing import Any, Self
 import attrs
 
 from mldev.errors import ValidationError
+from mldev.graph import Graph
+from mldev.loaders import load_graph
 
 TESTS = ("device_ops", "model_ops", "inference_ordered", "inference_interleave")
 MAX_MODELS = 8
@@ -79,6 +81,8 @@ class Options:
     debug: bool = False
     backend: str | None = None
     backend_options: Mapping[str, Any] | None = None
+    batched: bool | None = None
+    signature: str | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.test not in TESTS:
@@ -92,6 +96,17 @@ class Options:
         elif self.test != "device_ops":
             needed = [path for files in self.filelist for path in (files.model, files.input)]
             self._check_files("filelist", len(self.filelist), needed)
+
+    def load(self, model: Path) -> Graph:
+        """Every op has the same input and reference, so each starts from the initial state."""
+        return load_graph(
+            model,
+            self.backend,
+            self.backend_options,
+            state="reset",
+            batched=self.batched,
+            signature=self.signature,
+        )
 
     def files_read(self) -> list[Path]:
         """The models, inputs and references."""

@@ -17,11 +17,12 @@ from mldev.debugging.differences import (
 )
 from mldev.debugging.dumps import Dump, Entry, open_dump
 from mldev.debugging.pairing import pair
-from mldev.debugging.tracing import count_groups, trace
+from mldev.debugging.tracing import trace_samples
 from mldev.descriptors.reductions import ReduceQueueDescriptor
 from mldev.errors import MLDevError, ValidationError
 from mldev.graph.network import Network, Workload
 from mldev.loaders import ModelSource, load_graph
+from mldev.samples import SampleState, for_samples
 from mldev.tensor import Array
 
 DEFAULT_FLOAT_TOLERANCE = 1e-4
@@ -64,12 +65,16 @@ class Comparison:
 
     `unpaired` holds the name of each other entry, with the reason. `unchecked` names those of them
     that could hide a fault. `missing` names the layers with an output that is not in the dump.
+
+    In a stream, a wrong state spoils every later step. So `step` is the first in which a layer
+    differs, counted from 0, and the findings are that step's.
     """
 
     findings: tuple[Finding, ...]
     unpaired: tuple[tuple[str, str], ...]
     unchecked: tuple[str, ...]
     missing: tuple[str, ...]
+    step: int | None = None
 
     @property
     def paired_layers(self) -> int:
@@ -104,33 +109,53 @@ def compare(
     steps: int = 0,
     float_tolerance: float = DEFAULT_FLOAT_TOLERANCE,
     dequantized: bool = False,
+    state: SampleState = None,
 ) -> Comparison:
     """Compare `dump`, a path or a mapping of arrays, with a native run of `model` on `inputs`.
 
     Integers may be off by `steps`, and floats by `float_tolerance` times the largest magnitude
     in their sample's tensor. `dequantized` says that the dump holds real values for quantized
-    tensors.
+    tensors. A model with state needs `state="keep"`, if the samples are one stream, or "reset".
     """
     if not (steps >= 0 and 0 <= float_tolerance < math.inf):
         raise ValidationError(
             f"steps and float_tolerance: expected 0 or more, got {steps} and {float_tolerance}"
         )
-    graph = load_graph(model)
-    network, groups = graph.network, count_groups(graph, inputs)
+    graph = for_samples(load_graph(model), state)
     with open_dump(dump) as entries:
-        joined = {record.tensor_index: record.value for record in trace(graph, *inputs)}
-        joined.update(zip(network.inputs, inputs, strict=True))
+        traced = trace_samples(graph, inputs)
+        network, groups = traced.network, traced.groups
+        joined = {record.tensor_index: record.value for record in traced.records}
+        joined.update(zip(network.inputs, traced.inputs, strict=True))
         exact = {i: value.reshape(groups, *network.tensors[i].shape) for i, value in joined.items()}
         exact |= {index: value[np.newaxis] for index, value in network.constants.items()}
-        pairing = pair(network, entries, groups, dequantized)
+        outputs = network.outputs[: len(graph.output_infos)]  # The others are its variables.
+        pairing = pair(network, outputs, entries, groups, dequantized)
         paired = pairing.by_tensor
-        replay = _Replay(network, exact, paired, steps, float_tolerance, dequantized)
+        replay = partial(_Replay, network, exact, paired, steps, float_tolerance, dequantized)
+        findings = tuple(replay(slice(None)).findings())
+        step = None if graph.state is None else _first_step(network, findings)
         return Comparison(
-            findings=tuple(replay.findings()),
+            findings=findings if step is None else tuple(replay(slice(step, step + 1)).findings()),
             unpaired=tuple(pairing.unpaired),
             unchecked=tuple(pairing.unchecked),
             missing=tuple(w.name for w in network.workloads if set(w.outputs) - paired.keys()),
+            step=step,
         )
+
+
+def _first_step(network: Network, findings: Sequence[Finding]) -> int | None:
+    steps = (
+        found.difference.first[0] // math.prod(network.tensors[found.tensor_index].shape[:1])
+        for found in findings
+        if found.difference and found.guid is not None
+    )
+    return min(steps, default=None)
+
+
+def _of_samples(values: Array, samples: slice) -> Array:
+    """A constant has one sample, which stands for all."""
+    return values[samples] if len(values) > 1 else values
 
 
 class _Replay:
@@ -144,8 +169,10 @@ class _Replay:
         steps: int,
         float_tolerance: float,
         dequantized: bool,
+        samples: slice,
     ) -> None:
-        self._network, self._exact, self._paired = network, exact, paired
+        self._network, self._paired, self._samples = network, paired, samples
+        self._exact = {index: _of_samples(values, samples) for index, values in exact.items()}
         self._dequantized = dequantized
         self._difference = partial(difference, steps=steps, float_tolerance=float_tolerance)
         self._producers = {index: w for w in network.workloads for index in w.outputs}
@@ -235,6 +262,7 @@ class _Replay:
         entry, exact = self._paired[index], self._exact[index]
         # A constant has one sample, and may have been dumped with each.
         values = entry.read().reshape(-1 if exact.size else len(exact), *exact.shape[1:])
+        values = _of_samples(values, self._samples)
         values = stored_values(entry.name, values, self._network.tensors[index], self._dequantized)
         return self._restored(index, values, exact)
 

@@ -34,7 +34,13 @@ class Pairing:
     unchecked: list[str] = attrs.Factory(list)
 
 
-def pair(network: Network, entries: Sequence[Entry], groups: int, dequantized: bool) -> Pairing:
+def pair(
+    network: Network,
+    outputs: Sequence[int],
+    entries: Sequence[Entry],
+    groups: int,
+    dequantized: bool,
+) -> Pairing:
     """Find each entry's tensor. `dequantized` says that raw files of quantized ones hold floats."""
     names, found = _Names(network), Pairing()
     strangers: list[str] = []
@@ -66,7 +72,7 @@ def pair(network: Network, entries: Sequence[Entry], groups: int, dequantized: b
             found.by_tensor[index] = typed
             continue
         found.unpaired.append((entry.name, reason))
-    if not found.by_tensor.keys() >= set(network.outputs):
+    if not found.by_tensor.keys() >= set(outputs):
         found.unchecked.extend(strangers)  # Any of them may be the output, under another name.
     checked = _feeding(network, set(found.by_tensor))
     found.unchecked.extend(name for index, name in complex_entries.items() if index not in checked)

@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from mldev.descriptors.debug import debug_line
@@ -12,44 +14,92 @@ from mldev.errors import ValidationError
 from mldev.files.arrays import check_size, save_npz
 from mldev.files.outputs import atomic_write
 from mldev.graph import Graph, TraceRecord
+from mldev.graph.graph import NativeCall
+from mldev.graph.network import Network
 from mldev.loaders import ModelSource, load_graph
-from mldev.samples import open_samples
+from mldev.samples import SampleState, for_samples, open_samples, split_samples
 from mldev.tensor import Array
 
 _LONGEST_NAME_IN_KEY = 48
 
 
-def trace(model: ModelSource, *inputs: Array) -> list[TraceRecord]:
-    """As `Model.trace`, but blocking, and for any number of samples that fits in memory."""
-    graph = load_graph(model)
-    groups = count_groups(graph, inputs)
-    _check_trace_size(graph, groups)
-    return graph.trace(inputs, groups)
+@attrs.frozen(eq=False)
+class Trace:
+    """The samples' tensors, each joined on axis 0. `inputs` are the network's, state included."""
+
+    network: Network
+    groups: int
+    inputs: Sequence[Array]
+    records: list[TraceRecord]
+
+
+def trace(model: ModelSource, *inputs: Array, state: SampleState = None) -> list[TraceRecord]:
+    """As `Model.trace`, but blocking, and for any number of samples that fits in memory.
+
+    A model with state needs `state="keep"`, if the samples are one stream, or `state="reset"`.
+    """
+    return trace_samples(for_samples(load_graph(model), state), inputs).records
+
+
+def trace_samples(graph: Graph, inputs: Sequence[Array]) -> Trace:
+    """For a graph with state, the samples are one stream."""
+    inputs = list(map(np.atleast_1d if graph.batched else np.asarray, inputs))
+    groups = _count_groups(graph, inputs)
+    if graph.state is None and graph.independent_rows:
+        calls = iter([graph.native_call(inputs, groups)])
+    else:
+        calls = _one_by_one(graph, split_samples(graph, inputs))
+    first = next(calls)
+    _check_trace_size(graph, first.network, groups)
+    given, traces = zip(
+        *((call.inputs, call.trace()) for call in chain([first], calls)), strict=True
+    )
+    records = [
+        attrs.evolve(steps[0], value=_joined([record.value for record in steps]))
+        for steps in zip(*traces, strict=True)
+    ]
+    return Trace(first.network, groups, list(map(_joined, zip(*given, strict=True))), records)
+
+
+def _one_by_one(graph: Graph, samples: Sequence[Sequence[Array]]) -> Iterator[NativeCall]:
+    state = None
+    for sample in samples:
+        yield graph.native_call(sample, 1, state)
+        if graph.state is not None:
+            _, (state,) = graph.state.step(sample, 1, [state])
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(list(map(np.atleast_1d, parts)))
 
 
 def read_inputs(graph: Graph, paths: Sequence[Path], *, convert_floats: bool) -> Sequence[Array]:
     """All the samples of some files, if their trace fits in memory."""
     with open_samples(graph, paths, convert_floats=convert_floats) as samples:
-        _check_trace_size(graph, samples.groups)
+        _check_trace_size(graph, graph.network, samples.groups)
         (inputs,) = samples.read(samples.groups)
     return inputs
 
 
-def count_groups(graph: Graph, inputs: Sequence[Array]) -> int:
-    """How many times the inputs hold their declared axis 0."""
+def _count_groups(graph: Graph, arrays: Sequence[Array]) -> int:
+    """How many times the inputs hold their declared axis 0, or the tensors of an unbatched op."""
     declared = graph.input_infos
-    arrays = [np.atleast_1d(array) for array in inputs]
-    groups = max(1, len(arrays[0]) // max(1, declared[0].shape[0])) if arrays and declared else 1
-    expected = [f"{info.dtype} {(groups * info.shape[0], *info.shape[1:])}" for info in declared]
+    groups, shapes = 1, [info.shape for info in declared]
+    if graph.batched and arrays:
+        groups = max(1, len(arrays[0]) // shapes[0][0])
+        shapes = [(groups * rows, *rest) for rows, *rest in shapes]
+    elif len(arrays) == len(declared):
+        groups, shapes = len(split_samples(graph, arrays)), [array.shape for array in arrays]
+    expected = [f"{info.dtype} {shape}" for info, shape in zip(declared, shapes, strict=True)]
     came = [f"{array.dtype} {array.shape}" for array in arrays]
     if came != expected:
         raise ValidationError(f"inputs: expected {', '.join(expected)}, got {', '.join(came)}")
     return groups
 
 
-def _check_trace_size(graph: Graph, groups: int) -> None:
-    computed = [info for workload in graph.workloads for info in workload.info.output_infos]
-    size = sum(info.size for info in (*graph.input_infos, *computed))
+def _check_trace_size(graph: Graph, network: Network, groups: int) -> None:
+    computed = [index for workload in network.workloads for index in workload.outputs]
+    size = sum(network.tensors[index].size for index in (*network.inputs, *computed))
     check_size(f"a trace of {groups * graph.batch_step:,} samples", groups * size)
 
 

@@ -28,6 +28,15 @@ def content_hash(parts: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()[:8]
 
 
+@attrs.frozen(eq=False)
+class NativeCall:
+    """A run as its network sees it, with the state's tensors among the inputs."""
+
+    network: Network
+    inputs: Sequence[Array]
+    trace: Callable[[], list[TraceRecord]]
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Graph:
     """Comes from `GraphBuilder.build`, `Graph.from_function` or `mldev.loaders.load_graph`.
@@ -73,7 +82,7 @@ class Graph:
     """One for each workload, or None if any is unknown."""
     weights: tuple[Array, ...] = ()
     _rebuild: Callable[[Sequence[Array]], "Graph"] | None = None
-    _trace: Callable[[Sequence[Array], int, Any], list[TraceRecord]] | None = None
+    _lower: Callable[[Sequence[Array], int, Any], NativeCall] | None = None
     _recipe: Callable[[bool], "Graph"]
     """Makes the graph again, batched or not. It can be pickled, which kernels and locks cannot."""
 
@@ -185,13 +194,17 @@ class Graph:
                     f"output {info.name!r}: expected {rows} row(s), got shape {output.shape}",
                 )
 
-    def trace(self, inputs: Sequence[Array], groups: int, state: Any = None) -> list[TraceRecord]:
-        """Run from one op's `state`, and return every tensor that a workload computes, in order."""
-        if self._trace is None:
+    def trace(self, inputs: Sequence[Array], groups: int) -> list[TraceRecord]:
+        """Run, and return every tensor that a workload computes, in order."""
+        return self.native_call(inputs, groups).trace()
+
+    def native_call(self, inputs: Sequence[Array], groups: int, state: Any = None) -> NativeCall:
+        """What a step from one op's `state` would ask of the native backend."""
+        if self._lower is None:
             raise ValidationError(
                 f"only a native model can be traced, and {self.name!r} is a {self.backend} model"
             )
-        return self._trace(inputs, groups, state)
+        return self._lower(inputs, groups, state)
 
     def _remade(self, batched: bool) -> "Graph":
         return _follow(self._recipe, batched, self.name, self.version)
@@ -200,12 +213,12 @@ class Graph:
         """Keep the tensors of `loops` as state, out of the inputs and outputs."""
         if not loops:
             return self
-        is_async, inner_trace = self.execution == "async", self._trace
+        is_async = self.execution == "async"
         state = TensorState(loops, self.run, self.state, batched=self.batched, is_async=is_async)
 
-        def trace(inputs: Sequence[Array], groups: int, held: Any) -> list[TraceRecord]:
+        def lower(inputs: Sequence[Array], groups: int, held: Any) -> NativeCall:
             whole, (inner,) = state.unfold(inputs, groups, [held])
-            return self.trace(whole, groups, inner)
+            return self.native_call(whole, groups, inner)
 
         return attrs.evolve(
             self,
@@ -213,7 +226,7 @@ class Graph:
             output_infos=_without(self.output_infos, {loop.output for loop in loops}, "output"),
             run=state.run,
             state=state,
-            trace=inner_trace and trace,
+            lower=lower,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -299,6 +312,9 @@ class _NativeRecipe:
             results = zip(runner.run(arrays, groups), outputs, strict=True)
             return [result.reshape(info.shape) for result, info in results]
 
+        def lower(arrays: Sequence[Array], groups: int, state: None) -> NativeCall:
+            return NativeCall(network, arrays, functools.partial(runner.trace, arrays, groups))
+
         def rebuild(weights: Sequence[Array]) -> Graph:
             replaced = assembly.with_weights(dict(zip(numeric, weights, strict=True)))
             return Graph.from_assembly(replaced, self._name, self._version, batched)
@@ -318,7 +334,7 @@ class _NativeRecipe:
             costs=None if None in costs else tuple(filter(None, costs)),
             weights=tuple(numeric.values()),
             rebuild=rebuild,
-            trace=lambda arrays, groups, _: runner.trace(arrays, groups),
+            lower=lower,
             recipe=self,
         )
         return graph._feeding(

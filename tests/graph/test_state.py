@@ -72,7 +72,7 @@ def test_state_survives_new_params_and_shows_in_a_trace():
     graph = load_graph(built(), state=MAPPING)
     graph = graph.with_params(graph.params())
     _, (state,) = graph.state.step([FRAMES[1:2]], 1, [None])
-    assert graph.trace([FRAMES[1:2]], 1, state)[-1].value.tolist() == [[4, 6]]
+    assert graph.native_call([FRAMES[1:2]], 1, state).trace()[-1].value.tolist() == [[4, 6]]
 
 
 def test_an_unbatched_function_keeps_its_free_axes_and_scalars():

@@ -223,12 +223,26 @@ def micro_stream(model, frames):
 
 def reference_tensors(model, inputs):
     """Every tensor that an operator writes in LiteRT for one case, by the file's index."""
+    return reference_stream_tensors(model, [inputs])[0]
+
+
+def reference_stream_tensors(model, frames):
+    """The same for each step of a stream, with the variable tensors as the step leaves them."""
     interpreter = _interpreter(model, experimental_preserve_all_tensors=True)
-    _invoke(interpreter, inputs)
     graph = schema.Model.GetRootAs(model).Subgraphs(0)
     operators = (graph.Operators(i) for i in range(graph.OperatorsLength()))
-    written = (int(index) for operator in operators for index in operator.OutputsAsNumpy())
-    return {index: interpreter.get_tensor(index) for index in written}
+    written = [one.Outputs(at) for one in operators for at in range(one.OutputsLength())]
+    tensors = map(graph.Tensors, range(graph.TensorsLength()))
+    indices = [
+        index
+        for index, tensor in enumerate(tensors)
+        if tensor.IsVariable() or (index in written and tensor.Type() != tensor_type("resource"))
+    ]
+    steps = []
+    for frame in frames:
+        _invoke(interpreter, frame)
+        steps.append({index: interpreter.get_tensor(index) for index in indices})
+    return steps
 
 
 def assert_same(actual, expected, tolerance=1e-5, label=""):

@@ -117,7 +117,7 @@ class _Recipe:
             input_infos=freed(graph.input_infos, file.inputs),
             output_infos=freed(graph.output_infos, file.outputs),
             run=lambda inputs, _: fitted(inputs).run(inputs, 1),
-            trace=lambda inputs, _, state: fitted(inputs).trace(inputs, 1, state),
+            lower=lambda inputs, _, state: fitted(inputs).native_call(inputs, 1, state),
             state=graph.state and _ResizingState(fitted),
             execution="thread",  # A new shape takes as long as a load.
             independent_rows=False,

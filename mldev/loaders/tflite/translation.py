@@ -94,7 +94,7 @@ class _Translation:
             index: self._resolved(index, info, computed.shape)
             for index, info, computed in zip(operator.outputs, declared, inferred, strict=False)
         }
-        states = {self._variables.spare_index(): tensors[index] for index in updated}
+        states = {self._variables.updated_index(i): self._file.tensor_info(i) for i in updated}
         name = declared[0].name or f"{operator.name}:{guid}"
         self._assembler.add_workload(descriptor, taken, outputs | states, name, guid)
         for variable, index in zip(updated, states, strict=True):

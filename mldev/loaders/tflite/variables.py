@@ -32,9 +32,9 @@ class Variables:
         self._variables: dict[Name, _Variable] = {}
         self._initial: dict[Name, Array] = {}
 
-    def spare_index(self) -> int:
-        """For a tensor that the file does not have."""
-        return next(self._spare_indices)
+    def updated_index(self, index: int) -> int:
+        """Where a variable tensor's next value goes. As in a runtime's dump, it takes its index."""
+        return next(self._spare_indices) if index in self._assembler.tensors else index
 
     def start_from(self, initializer: "Variables") -> None:
         """Take initial values from what another subgraph has assigned."""
@@ -49,7 +49,8 @@ class Variables:
         """Where a variable tensor's value now is. TFLite starts only int8 at its zero point."""
         if index not in self._variables:
             start = info.zero_point if info.dtype == np.int8 else 0
-            self._declare(index, index, info, np.broadcast_to(info.dtype.type(start), info.shape))
+            initial = np.broadcast_to(info.dtype.type(start), info.shape)
+            self._declare(index, next(self._spare_indices), info.replace(name=""), initial)
         return self._variables[index].latest
 
     def read(self, name: Name, index: int, info: TensorInfo, guid: int) -> None:
@@ -67,7 +68,7 @@ class Variables:
         info = self._assembler.tensors[index]
         if name not in self._variables:  # Nothing reads its value of the last step.
             zeros = np.broadcast_to(info.dtype.type(0), info.shape)
-            self._declare(name, self.spare_index(), info, zeros)
+            self._declare(name, next(self._spare_indices), info.replace(name=""), zeros)
         variable = self._variables[name]
         if (info.shape, info.dtype) != (variable.initial.shape, variable.initial.dtype):
             old = self._assembler.tensors[variable.first]
