@@ -41,3 +41,12 @@ def test_text_callers(capsys):
     first, last, summary = capsys.readouterr().out.splitlines()
     assert (first, last) == ("REQUEST 0 has 9 characters", "REQUEST 199 has 11 characters")
     assert int(re.fullmatch(r"200 calls took (\d+) runs", summary)[1]) < 20
+
+
+def test_streaming(capsys):
+    runpy.run_path(str(EXAMPLES / "streaming.py"), run_name="__main__")
+    # The tone's power is 0.5, and the smoothed power passes 0.1 in its third frame.
+    assert capsys.readouterr().out.splitlines() == [
+        "microphone 0 heard a sound at 0.32 s",
+        "microphone 1 heard a sound at 0.72 s",
+    ]

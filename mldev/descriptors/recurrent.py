@@ -7,59 +7,23 @@ import attrs
 import numpy as np
 
 from mldev.descriptors.base import Kernel, WorkloadInfo
-from mldev.descriptors.matmul import FullyConnectedQueueDescriptor
-from mldev.descriptors.rules import BuiltinQueueDescriptor
+from mldev.descriptors.matmul import BatchMatMulQueueDescriptor, FullyConnectedQueueDescriptor
+from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
 from mldev.descriptors.typed import Shape
 from mldev.kernels.binary import power_of_two
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
 from mldev.kernels.layout import Function
-from mldev.kernels.recurrent import GATES, Lstm, Multiplier, Svdf, Weights, sequence_lstm, svdf
+from mldev.kernels.lstm import GATES, Lstm, lstm_step
+from mldev.kernels.recurrent import Step, Weights
+from mldev.kernels.svdf import Svdf, svdf_step
 from mldev.tensor import Array, TensorInfo
 
-# This many products of two 8-bit codes sum exactly in float32.
-_EXACT_DEPTH = 1024
 _CELL_EXPONENTS = range(-15, -8)
 _FLOAT_OR_HYBRID = ("float32", "int8", "uint8")
 
 
-def _dense(info: TensorInfo, matrix: Array, asymmetric: bool = False) -> Function:
-    """A fully connected layer over the last axis of any float32 array."""
-    layer, row = (
-        FullyConnectedQueueDescriptor(asymmetric_quantize_inputs=asymmetric),
-        info.shape[1:],
-    )
-    inputs = [TensorInfo((1, *row)), info]
-    kernel = layer.prepare(WorkloadInfo(inputs, layer.infer_outputs(inputs), [None, matrix]))
-    return lambda x: kernel(x.reshape(-1, 1, *row), matrix[np.newaxis])[0].reshape(
-        *x.shape[:-1], -1
-    )
-
-
-def _float_product(asymmetric: bool, matrices: Sequence[Weights]) -> Function:
-    matrix = np.concatenate([one.value for one in matrices])
-    if matrix.dtype.kind == "f":
-        return _dense(TensorInfo(matrix.shape), matrix)
-    scales = [one.info.scale for one in matrices for _ in one.value]
-    info = TensorInfo(matrix.shape, "int8", scales, quantized_dimension=0)
-    return _dense(info, matrix.view(np.int8), asymmetric)
-
-
-def _code_product(matrices: Sequence[Weights]) -> Function:
-    """The exact sums of raw codes, in int64."""
-    matrix = np.concatenate([one.value for one in matrices]).astype(np.float32)
-    spans = [slice(at, at + _EXACT_DEPTH) for at in range(0, matrix.shape[1], _EXACT_DEPTH)]
-    parts = [_dense(TensorInfo(matrix[:, span].shape), matrix[:, span].copy()) for span in spans]
-    return lambda x: functools.reduce(
-        np.add,
-        (
-            part(x[..., span].astype(np.float32, "C")).astype(np.int64)
-            for span, part in zip(spans, parts, strict=True)
-        ),
-    )
-
-
 @attrs.frozen(kw_only=True, eq=False)
-class _RecurrentQueueDescriptor(BuiltinQueueDescriptor):
+class _RecurrentQueueDescriptor(GeneratedQueueDescriptor):
     activation: str | None = None
     asymmetric_quantize_inputs: bool = False
 
@@ -83,10 +47,29 @@ class _RecurrentQueueDescriptor(BuiltinQueueDescriptor):
             self.refuse(f"input {position}: expected constant weights")
         return Weights(info.input_infos[position], value)
 
-    def multiplier(self, data: TensorInfo) -> Multiplier:
-        if data.dtype.kind == "f":
-            return functools.partial(_float_product, self.asymmetric_quantize_inputs)
-        return _code_product
+    def product(self, state: TensorInfo, on_views: bool, matrices: Sequence[Weights]) -> Function:
+        """A `Multiplier`, for as many rows as the layer's `state` has."""
+        matrix = np.concatenate([one.value for one in matrices])
+        (outputs, depth), batches = matrix.shape, state.shape[0]
+        layer: GeneratedQueueDescriptor
+        if state.dtype.kind == "f":
+            layer = FullyConnectedQueueDescriptor(
+                asymmetric_quantize_inputs=self.asymmetric_quantize_inputs
+            )
+            rows, sums, right = TensorInfo((batches, depth)), "float32", TensorInfo(matrix.shape)
+            if matrix.dtype.kind != "f":
+                matrix, scales = (
+                    matrix.view(np.int8),
+                    [w.info.scale for w in matrices for _ in w.value],
+                )
+                right = TensorInfo(matrix.shape, "int8", scales, quantized_dimension=0)
+        else:
+            layer = BatchMatMulQueueDescriptor(transpose_y=True)
+            rows, right = (TensorInfo(shape, "int8") for shape in [(batches, depth), matrix.shape])
+            sums = "int32"
+        info = WorkloadInfo([rows, right], [TensorInfo((batches, outputs), sums)], [None, matrix])
+        kernel = layer.generate(info) if on_views else layer.prepare(info)
+        return lambda x: kernel(x, matrix[np.newaxis])[0]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -177,7 +160,45 @@ class UnidirectionalSequenceLstmQueueDescriptor(_RecurrentQueueDescriptor):
         batches, steps, _ = info.input_infos[0].shape
         return batches * steps * sum(t.nb_elements for t in info.input_infos[3:] if t.rank == 2)
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        """A single step joins its neighbours' code. A sequence is a call for each step."""
+        return self._is_generated(info) and info.input_infos[0].shape[not self.time_major] == 1
+
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
+        step = self._step(info)
+
+        def run(x: Array, output: Array, cell: Array, *weights: Array) -> Sequence[Array]:
+            output, cell = step(x.reshape(1, -1, x.shape[-1]), output, cell)
+            return output.reshape(*x.shape[:-1], -1), output, cell
+
+        return run
+
     def prepare(self, info: WorkloadInfo) -> Kernel:
+        from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
+
+        data, output, cell = info.input_infos[:3]
+        step = on_views = self._step(info)
+        if self._is_generated(info):
+            row = data.replace(shape=(output.shape[0], data.shape[2]))
+            step = Executable(lambda _, views: on_views(*views), [row, output, cell])
+        time_axis = 1 if self.time_major else 2
+
+        def run(x: Array, output: Array, cell: Array, *weights: Array) -> Sequence[Array]:
+            outputs = []
+            for row in np.moveaxis(x, time_axis, 0):
+                output, cell = step(row, output, cell)
+                outputs.append(output)
+            return np.stack(outputs, time_axis), output, cell
+
+        return run
+
+    def _is_generated(self, info: WorkloadInfo) -> bool:
+        """An integer layer norm needs operations that only NumPy has."""
+        return (
+            info.input_infos[0].dtype.kind == "f" or "forget_layer_norm_weights" not in self.parts
+        )
+
+    def _step(self, info: WorkloadInfo) -> Step:
         data, output, cell = info.input_infos[:3]
         lstm = Lstm(
             parts={name: self.weights(info, at) for at, name in enumerate(self.parts, 3)},
@@ -189,9 +210,9 @@ class UnidirectionalSequenceLstmQueueDescriptor(_RecurrentQueueDescriptor):
             cell_clip=self.cell_clip,
             projection_clip=self.projection_clip,
             time_major=self.time_major,
-            multiplier=self.multiplier(data),
+            multiplier=functools.partial(self.product, output, self._is_generated(info)),
         )
-        return sequence_lstm(lstm)
+        return lstm_step(lstm)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -237,18 +258,19 @@ class SvdfQueueDescriptor(_RecurrentQueueDescriptor):
         data, _, feature, time = info.input_infos[:4]
         return data.shape[0] * (feature.nb_elements + time.nb_elements)
 
-    def prepare(self, info: WorkloadInfo) -> Kernel:
-        data, state = info.input_infos[:2]
+    def generate(self, info: WorkloadInfo) -> ViewKernel:
+        (data, state), output = info.input_infos[:2], info.output_infos[0]
         bias = info.constant(4)
         layer = Svdf(
             input=data,
             # A 16-bit state is symmetric, whatever the file says.
             state=state if state.dtype == np.int8 else state.replace(zero_point=0),
-            output=info.output_infos[0],
+            output=output,
             feature_weights=self.weights(info, 2),
             time_weights=self.weights(info, 3),
-            bias=0 if bias is None else bias,
+            bias=np.zeros(output.shape[1], np.int8) if bias is None else bias,
             activation=self.activation,
-            multiplier=self.multiplier(data),
+            multiplier=functools.partial(self.product, state, True),
         )
-        return svdf(layer)
+        step = svdf_step(layer)
+        return lambda x, state, *weights: step(x, state)

@@ -1,7 +1,7 @@
 """The logistic and tanh of an integer LSTM: gemmlowp's, computed in 16 bits throughout.
 
 Values are int16 numbers held in int64 arrays. Qn has n integer bits and 15 - n fractional bits.
-Each function is a table, which `take` reads with the codes themselves: negative ones wrap.
+Each function is a table, with an entry at the position that a code's bits spell.
 """
 
 import functools
@@ -20,7 +20,7 @@ _CODES = np.arange(2**16).astype(np.int16)
 
 
 def saturate16(x: Array) -> Array:
-    clamped: Array = np.minimum(np.maximum(x, -(2**15)), ONE)
+    clamped: Array = x.clip(-(2**15), ONE)
     return clamped
 
 

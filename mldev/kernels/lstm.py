@@ -1,78 +1,24 @@
-"""Layers that carry state from step to step: the LSTM and SVDF, with TFLite's arithmetic.
+"""One step of an LSTM, with TFLite's arithmetic."""
 
-A state comes as an input and leaves as an output, so each sample has its own.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Protocol
 
 import attrs
 import numpy as np
 
-from mldev.kernels.fixed_point import (
-    ACTIVATION_BOUNDS,
-    quantize_multiplier,
-    rescale,
-    rounding_shift,
-)
+from mldev.kernels.fixed_point import quantize_multiplier, rescale, rescaler, rounding_shift
 from mldev.kernels.gates import ONE, logistic_table, saturate16, tanh_table
+from mldev.kernels.jit.view import apply, fold
 from mldev.kernels.layout import Function
+from mldev.kernels.recurrent import Multiplier, Step, Weights, float_activation, scaled_sums
+from mldev.kernels.tables import saturate, table_of
 from mldev.kernels.transcendental import inverse_sqrt
 from mldev.tensor import Array, TensorInfo
 
 GATES = ("input", "forget", "cell", "output")
 _GATE_SCALE = 2.0**-12  # An integer gate is in Q3.
-
-
-class Weights(NamedTuple):
-    info: TensorInfo
-    value: Array
-
-    @property
-    def scale(self) -> np.float32:
-        return np.float32(self.info.scale)
-
-    def as_floats(self) -> Array:
-        """Old converters call a hybrid layer's signed codes uint8."""
-        if self.info.dtype.kind == "f":
-            return self.value
-        floats: Array = self.value.view(np.int8) * self.scale
-        return floats
-
-
-Multiplier: TypeAlias = Callable[[Sequence[Weights]], Function]
-"""Prepares the product of a last axis with these matrices, whose results it puts side by side."""
-
-
-def _logistic(x: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-x))
-    return result
-
-
-def _activation(name: str | None) -> Function:
-    if name == "tanh":
-        return np.tanh
-    low, high = np.array(ACTIVATION_BOUNDS[name], np.float32)
-    return lambda x: x.clip(low, high)
-
-
-def _limited(x: Array, limit: float) -> Array:
-    """A limit of 0 is none."""
-    return np.minimum(np.maximum(x, -limit), limit) if limit > 0 else x
-
-
-def _rescaler(ratio: Array | np.float32) -> Function:
-    multiplier, exponent = quantize_multiplier(ratio)
-    return lambda x: rescale(x, multiplier, exponent)
-
-
-def _integer_product(
-    multiplier: Multiplier, matrices: Sequence[Weights], zero_point: int, bias: Array | int = 0
-) -> Function:
-    """The sums of `(x - zero_point) * weights`, and the bias."""
-    product = multiplier(matrices)
-    offset = bias - zero_point * np.concatenate([one.value.sum(1, np.int64) for one in matrices])
-    return lambda x: product(x) + offset
+_INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -95,167 +41,183 @@ class Lstm:
         """With no weights of its own, the input gate is what the forget gate leaves."""
         return GATES if "input_to_input_weights" in self.parts else GATES[1:]
 
-    def of_gates(self, pattern: str) -> list[Weights]:
-        return [self.parts[pattern.format(gate)] for gate in self.gates]
-
-    def by_gate(self, sums: Array) -> dict[str, Array]:
-        cells = self.cell_state.shape[-1]
-        return {
-            gate: sums[..., at * cells : (at + 1) * cells] for at, gate in enumerate(self.gates)
-        }
+    @property
+    def is_normalized(self) -> bool:
+        return "forget_layer_norm_weights" in self.parts
 
 
-class _Cell(Protocol):
-    def from_input(self, x: Array) -> Array:
-        """The input's share of every gate, for all steps at once."""
+class _Arithmetic(Protocol):
+    """The stages of a step. All but `normalize` work element by element."""
 
-    def step(self, driven: Array, output: Array, cell: Array) -> tuple[Array, Array]:
-        """The next output and cell state."""
+    def gate(self, name: str, from_input: Array, from_output: Array, cell: Array) -> Array:
+        """A gate before its activation, from its two products."""
 
+    def normalize(self, name: str, gate: Array) -> Array: ...
 
-def sequence_lstm(lstm: Lstm) -> Callable[..., Sequence[Array]]:
-    """Takes the input and the two states. Gives every step's output, and the last states."""
-    unit: _Cell = _FloatCell(lstm) if lstm.input.dtype.kind == "f" else _IntegerCell(lstm)
-    time_axis = 1 if lstm.time_major else 2
+    def next_cell(self, cell: Array, candidate: Array, forget: Array, *admit: Array) -> Array: ...
 
-    def run(x: Array, output: Array, cell: Array, *weights: Array) -> Sequence[Array]:
-        outputs = []
-        for driven in np.moveaxis(unit.from_input(x), time_axis, 0):
-            output, cell = unit.step(driven, output, cell)
-            outputs.append(output)
-        return np.stack(outputs, time_axis), output, cell
+    def hidden(self, gate: Array, cell: Array) -> Array: ...
 
-    return run
+    def projected(self, product: Array) -> Array: ...
 
 
-class _FloatCell:
-    """Its products are hybrid if the weights are 8-bit."""
+def lstm_step(lstm: Lstm) -> Step:
+    """The step takes views, unless the layer is an integer one with a layer norm."""
+    stages: _Arithmetic = _Float(lstm) if lstm.input.dtype.kind == "f" else _Integer(lstm)
+    from_input, from_output = (
+        lstm.multiplier([lstm.parts[f"{source}_to_{gate}_weights"] for gate in lstm.gates])
+        for source in ("input", "recurrent")
+    )
+    projection = lstm.parts.get("projection_weights")
+    project, cells = projection and lstm.multiplier([projection]), lstm.cell_state.shape[1]
 
-    def __init__(self, lstm: Lstm) -> None:
-        self._lstm, parts = lstm, lstm.parts
-        self.from_input = lstm.multiplier(lstm.of_gates("input_to_{}_weights"))
-        self._from_output = lstm.multiplier(lstm.of_gates("recurrent_to_{}_weights"))
-        projection = parts.get("projection_weights")
-        self._project = projection and lstm.multiplier([projection])
-        self._vectors = {name: one.as_floats() for name, one in parts.items() if one.info.rank == 1}
-        self._squash = _activation(lstm.activation)
+    def step(x: Array, output: Array, cell: Array) -> Sequence[Array]:
+        products = from_input(x), from_output(output)
 
-    def step(self, driven: Array, output: Array, cell: Array) -> tuple[Array, Array]:
-        lstm = self._lstm
-        sums = lstm.by_gate(driven + self._from_output(output))
-        keep = _logistic(self._gate("forget", sums, cell))
-        admit = _logistic(self._gate("input", sums, cell)) if "input" in sums else 1 - keep
-        cell = keep * cell + admit * self._squash(self._gate("cell", sums, cell))
-        cell = _limited(cell, lstm.cell_clip)
-        output = _logistic(self._gate("output", sums, cell)) * self._squash(cell)
-        if self._project:
-            output = self._project(output) + self._vectors.get("projection_bias", 0)
-            output = _limited(output, lstm.projection_clip)
+        def gate(name: str, cell: Array) -> Array:
+            first = lstm.gates.index(name) * cells
+            own = (product[..., first : first + cells] for product in products)
+            values: Array = apply(partial(stages.gate, name), *own, cell)
+            return stages.normalize(name, values) if lstm.is_normalized else values
+
+        cell = apply(stages.next_cell, cell, *(gate(name, cell) for name in lstm.gates[-2::-1]))
+        output = apply(stages.hidden, gate("output", cell), cell)
+        if project:
+            output = apply(stages.projected, project(output))
         return output, cell
 
-    def _gate(self, gate: str, sums: Mapping[str, Array], cell: Array) -> Array:
-        x = sums[gate]
-        if (peephole := self._vectors.get(f"cell_to_{gate}_weights")) is not None:
-            x = x + peephole * cell
-        if (gain := self._vectors.get(f"{gate}_layer_norm_weights")) is not None:
-            x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-8) * gain
-        biased: Array = x + self._vectors[f"{gate}_gate_bias"]
-        return biased
+    return step
 
 
-class _IntegerCell:
+def _limited(x: Array, limit: float) -> Array:
+    """A limit of 0 is none."""
+    return x.clip(x.dtype.type(-limit), x.dtype.type(limit)) if limit > 0 else x
+
+
+def _logistic(x: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
+
+
+class _Float:
+    def __init__(self, lstm: Lstm) -> None:
+        self._lstm, self._squash = lstm, float_activation(lstm.activation)
+        self._vectors = {name: w.as_floats() for name, w in lstm.parts.items() if w.info.rank == 1}
+
+    def gate(self, name: str, from_input: Array, from_output: Array, cell: Array) -> Array:
+        x: Array = from_input + from_output
+        if (peephole := self._vectors.get(f"cell_to_{name}_weights")) is not None:
+            x = x + cell * peephole
+        return x if self._lstm.is_normalized else x + self._vectors[f"{name}_gate_bias"]
+
+    def normalize(self, name: str, gate: Array) -> Array:
+        gain, bias = self._vectors[f"{name}_layer_norm_weights"], self._vectors[f"{name}_gate_bias"]
+        count, zero = np.float32(gate.shape[-1]), np.float32(0)
+        centred = apply(lambda x, total: x - total / count, gate, fold(np.add, zero, [2], gate))
+        squares = fold(np.add, zero, [2], centred, terms=np.square)
+        normal: Array = apply(
+            lambda x, squares: x / np.sqrt(squares / count + 1e-8) * gain + bias, centred, squares
+        )
+        return normal
+
+    def next_cell(self, cell: Array, candidate: Array, forget: Array, *admit: Array) -> Array:
+        kept = _logistic(forget)
+        admitted = _logistic(*admit) if admit else 1 - kept
+        return _limited(kept * cell + admitted * self._squash(candidate), self._lstm.cell_clip)
+
+    def hidden(self, gate: Array, cell: Array) -> Array:
+        hidden: Array = _logistic(gate) * self._squash(cell)
+        return hidden
+
+    def projected(self, product: Array) -> Array:
+        biased = product + self._vectors.get("projection_bias", 0)
+        return _limited(biased, self._lstm.projection_clip)
+
+
+class _Integer:
     """8-bit data and weights, with 16-bit gates and cell state. Scales combine in float32."""
 
     def __init__(self, lstm: Lstm) -> None:
-        self._lstm, parts = lstm, lstm.parts
-        self._normalized = "forget_layer_norm_weights" in parts
-        self._gate_scales = {
-            gate: np.float32(info.scale if self._normalized else _GATE_SCALE)
-            for gate, info in zip(GATES, lstm.intermediates, strict=False)
-        }
-        biases = np.concatenate([one.value for one in lstm.of_gates("{}_gate_bias")])
-        self.from_input = self._shares("input", lstm.input, 0 if self._normalized else biases)
-        self._from_output = self._shares("recurrent", lstm.output_state, 0)
+        self._lstm, self._hidden = lstm, lstm.intermediates[4]
         self._cell_exponent = round(np.log2(lstm.cell_state.scale))
-        self._cell_clip = _in_steps(lstm.cell_clip, lstm.cell_state)
-        self._peepholes = {
-            gate: self._peephole(gate, weights)
-            for gate in lstm.gates
-            if (weights := parts.get(f"cell_to_{gate}_weights"))
-        }
-        self._logistic, self._tanh = logistic_table().take, tanh_table(3).take
-        self._tanh_of_cell = tanh_table(15 + self._cell_exponent).take
-        self._to_output = self._output_stage(lstm.intermediates[4])
+        self._logistic, self._tanh = table_of(logistic_table()), table_of(tanh_table(3))
+        self._tanh_of_cell = table_of(tanh_table(15 + self._cell_exponent))
+        self._to_hidden = rescaler(*quantize_multiplier(np.float32(2.0**-30 / self._hidden.scale)))
+        self._terms = {name: self._gate_terms(name) for name in lstm.gates}
 
-    def step(self, driven: Array, output: Array, cell: Array) -> tuple[Array, Array]:
-        sums = self._lstm.by_gate(saturate16(saturate16(driven) + self._from_output(output)))
-        keep = self._logistic(self._gate("forget", sums, cell))
-        admit = self._logistic(self._gate("input", sums, cell)) if "input" in sums else ONE - keep
-        candidate = self._tanh(self._gate("cell", sums, cell))
-        kept = rounding_shift(_wide_product(keep, cell), 15)
-        admitted = rounding_shift(_wide_product(admit, candidate), 30 + self._cell_exponent)
-        cell = _limited(saturate16(kept + admitted), self._cell_clip).astype(np.int16)
-        gate = self._logistic(self._gate("output", sums, cell))
-        return self._to_output(_wide_product(gate, self._tanh_of_cell(cell))), cell
+    def gate(self, name: str, from_input: Array, from_output: Array, cell: Array) -> Array:
+        first, *others = self._terms[name]
+        x = saturate16(first(from_input))
+        for term, source in zip(others, (from_output, cell), strict=False):
+            x = saturate16(x + term(source))
+        return x.astype(np.int16)
 
-    def _shares(self, kind: str, source: TensorInfo, bias: Array | int) -> Function:
-        """What `source` adds to each gate, on that gate's scale."""
+    def normalize(self, name: str, gate: Array) -> Array:
+        """It works with 10 more bits of resolution."""
+        gain, bias = (self._lstm.parts[f"{name}_{n}"] for n in ("layer_norm_weights", "gate_bias"))
+        x, count = gate.astype(np.int64), gate.shape[-1]
+        mean = _divide(x.sum(-1, keepdims=True) * 2**10, count)
+        variance = _divide((x * x).sum(-1, keepdims=True) * (2**20 // count) - mean * mean, 2**20)
+        variance[variance < 1] = max(1, int(10_000 * gain.scale))
+        normal = rescale(x * 2**10 - mean, *inverse_sqrt(variance))
+        weighted = rounding_shift((normal * gain.value + bias.value).astype(np.int32), 10)
+        multiplier, exponent = quantize_multiplier(gain.scale)
+        return saturate(rescale(weighted, multiplier, exponent + 12), _INT16)
+
+    def next_cell(self, cell: Array, candidate: Array, forget: Array, *admit: Array) -> Array:
+        keep = self._logistic(forget).astype(np.int32)
+        take = self._logistic(*admit).astype(np.int32) if admit else ONE - keep
+        kept = rounding_shift(keep * cell, 15)
+        taken = rounding_shift(take * self._tanh(candidate), 30 + self._cell_exponent)
+        limit = _in_steps(self._lstm.cell_clip, self._lstm.cell_state)
+        return _limited(saturate(kept + taken, _INT16), limit)
+
+    def hidden(self, gate: Array, cell: Array) -> Array:
+        steps = self._to_hidden(self._logistic(gate).astype(np.int32) * self._tanh_of_cell(cell))
+        return saturate(steps + np.int32(self._hidden_zero_point), _INT8)
+
+    def projected(self, product: Array) -> Array:
+        lstm, state = self._lstm, self._lstm.output_state
+        weights, bias = lstm.parts["projection_weights"], lstm.parts.get("projection_bias")
+        ratio = weights.scale * np.float32(self._hidden.scale) / np.float32(state.scale)
+        scale = scaled_sums(
+            ratio, weights.value, self._hidden_zero_point, bias.value if bias else 0
+        )
+        codes = saturate(scale(product) + np.int32(state.zero_point), _INT8)
+        return _limited(codes, _in_steps(lstm.projection_clip, state))
+
+    @property
+    def _hidden_zero_point(self) -> int:
+        """Before a projection, TFLite gives it the other sign."""
+        return self._hidden.zero_point * (-1 if "projection_weights" in self._lstm.parts else 1)
+
+    def _gate_terms(self, name: str) -> list[Function]:
+        """What the two products and any peephole add to a gate, on that gate's scale."""
         lstm = self._lstm
-        matrices = lstm.of_gates(f"{kind}_to_{{}}_weights")
-        sums = _integer_product(lstm.multiplier, matrices, source.zero_point, bias)
-        ratios = [
-            weights.scale * np.float32(source.scale) / self._gate_scales[gate]
-            for gate, weights in zip(lstm.gates, matrices, strict=True)
-        ]
-        to_gates = _rescaler(np.repeat(ratios, lstm.cell_state.shape[-1]))
-        return lambda x: to_gates(sums(x))
+        scale = lstm.intermediates[GATES.index(name)].scale if lstm.is_normalized else _GATE_SCALE
+        bias = 0 if lstm.is_normalized else lstm.parts[f"{name}_gate_bias"].value
+        terms = []
+        for kind, source, own_bias in (
+            ("input", lstm.input, bias),
+            ("recurrent", lstm.output_state, 0),
+        ):
+            weights = lstm.parts[f"{kind}_to_{name}_weights"]
+            ratio = weights.scale * np.float32(source.scale) / np.float32(scale)
+            terms.append(scaled_sums(ratio, weights.value, source.zero_point, own_bias))
+        if peephole := lstm.parts.get(f"cell_to_{name}_weights"):
+            terms.append(self._peephole(peephole, scale))
+        return terms
 
-    def _peephole(self, gate: str, weights: Weights) -> Function:
+    def _peephole(self, weights: Weights, gate_scale: float) -> Function:
         # TFLite reads the cells in rows of the output's size, which a projection shortens. With
         # time first, those rows run on from one batch into the next.
         lstm = self._lstm
         (batches, outputs), cells = lstm.output_state.shape, lstm.cell_state.shape[1]
-        spread = np.zeros((batches if lstm.time_major else 1, cells), np.int64)
+        spread = np.zeros((batches if lstm.time_major else 1, cells), np.int32)
         spread.flat[: len(spread) * outputs] = weights.value[:outputs]
-        ratio = 2.0**self._cell_exponent * weights.info.scale / float(self._gate_scales[gate])
-        to_gate = _rescaler(np.float32(ratio))
-        return lambda cell: to_gate(spread * cell)
-
-    def _output_stage(self, hidden: TensorInfo) -> Function:
-        lstm, state = self._lstm, self._lstm.output_state
-        to_hidden = _rescaler(np.float32(2.0**-30 / hidden.scale))
-        weights, bias = map(lstm.parts.get, ("projection_weights", "projection_bias"))
-        if weights is None:
-            return lambda x: _saturate8(to_hidden(x) + hidden.zero_point)
-        # Before a projection, TFLite gives the zero point the other sign.
-        offset = 0 if bias is None else bias.value
-        sums = _integer_product(lstm.multiplier, [weights], -hidden.zero_point, offset)
-        to_state = _rescaler(weights.scale * np.float32(hidden.scale) / np.float32(state.scale))
-        limit = _in_steps(lstm.projection_clip, state)
-
-        def project(x: Array) -> Array:
-            codes = _saturate8(to_hidden(x) - hidden.zero_point)
-            return _limited(_saturate8(to_state(sums(codes)) + state.zero_point), limit)
-
-        return project
-
-    def _gate(self, gate: str, sums: Mapping[str, Array], cell: Array) -> Array:
-        x, parts = sums[gate], self._lstm.parts
-        if gate in self._peepholes:
-            x = saturate16(x + self._peepholes[gate](cell))
-        if self._normalized:
-            x = _normalize(x, parts[f"{gate}_layer_norm_weights"], parts[f"{gate}_gate_bias"].value)
-        return x
-
-
-def _wide_product(a: Array, b: Array) -> Array:
-    product: Array = np.multiply(a, b, dtype=np.int64)
-    return product
-
-
-def _saturate8(x: Array) -> Array:
-    clamped: Array = np.minimum(np.maximum(x, -128), 127)
-    return clamped.astype(np.int8)
+        ratio = np.float32(2.0**self._cell_exponent * weights.info.scale / gate_scale)
+        scale = rescaler(*quantize_multiplier(ratio))
+        return lambda cell: scale(cell * spread)
 
 
 def _in_steps(limit: float, info: TensorInfo) -> int:
@@ -266,70 +228,3 @@ def _divide(x: Array, divisor: int) -> Array:
     """C's division, toward zero."""
     quotient: Array = np.sign(x) * (np.abs(x) // divisor)
     return quotient
-
-
-def _normalize(x: Array, gain: Weights, bias: Array) -> Array:
-    """An integer layer norm, with 10 more bits of resolution inside."""
-    count = x.shape[-1]
-    mean = _divide(x.sum(-1, keepdims=True) * 2**10, count)
-    variance = _divide((x * x).sum(-1, keepdims=True) * (2**20 // count) - mean * mean, 2**20)
-    variance[variance < 1] = max(1, int(10_000 * gain.scale))
-    normal = rescale(x * 2**10 - mean, *inverse_sqrt(variance))
-    weighted = rounding_shift((normal * gain.value + bias).astype(np.int32), 10)
-    multiplier, exponent = quantize_multiplier(gain.scale)
-    return saturate16(rescale(weighted, multiplier, exponent + 12))
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Svdf:
-    """Each filter projects the input to one number, and weighs its last few over time."""
-
-    input: TensorInfo
-    state: TensorInfo
-    output: TensorInfo
-    feature_weights: Weights
-    time_weights: Weights
-    bias: Array | int
-    activation: str | None
-    multiplier: Multiplier
-
-
-def svdf(layer: Svdf) -> Callable[..., Sequence[Array]]:
-    """Takes the input and the state. Gives the output, and the next state."""
-    is_float = layer.input.dtype.kind == "f"
-    features, finish = _float_svdf(layer) if is_float else _integer_svdf(layer)
-    (batches, units), (filters, memory) = layer.output.shape, layer.time_weights.info.shape
-    weights = layer.time_weights.as_floats() if is_float else layer.time_weights.value
-    weights = weights.astype(np.float32 if is_float else np.int64).reshape(units, -1)
-
-    def run(x: Array, state: Array, *constants: Array) -> Sequence[Array]:
-        history = np.empty((max(len(x), len(state)), batches, filters, memory), state.dtype)
-        history[..., :-1] = state.reshape(-1, batches, filters, memory)[..., 1:]
-        history[..., -1] = features(x)
-        sums = (history.reshape(-1, batches, *weights.shape) * weights).sum(-1)
-        return finish(sums), history.reshape(-1, *layer.state.shape)
-
-    return run
-
-
-def _float_svdf(layer: Svdf) -> tuple[Function, Function]:
-    activate = _activation(layer.activation)
-    return layer.multiplier([layer.feature_weights]), lambda sums: activate(sums + layer.bias)
-
-
-def _integer_svdf(layer: Svdf) -> tuple[Function, Function]:
-    """TFLite applies no activation here: the output's range stands for it."""
-    source, state, output = layer.input, layer.state, layer.output
-    source_scale, state_scale, output_scale = (np.float32(t.scale) for t in (source, state, output))
-    sums = _integer_product(layer.multiplier, [layer.feature_weights], source.zero_point)
-    to_state = _rescaler(source_scale * layer.feature_weights.scale / state_scale)
-    to_output = _rescaler(state_scale * layer.time_weights.scale / output_scale)
-    codes, by_unit = np.iinfo(state.dtype), layer.time_weights.value.reshape(output.shape[1], -1)
-    offset = layer.bias - state.zero_point * by_unit.sum(1, np.int64)
-
-    def features(x: Array) -> Array:
-        # TFLite Micro clamps before it adds an 8-bit state's zero point, so the sum may wrap.
-        clamped = to_state(sums(x)).clip(codes.min, codes.max)
-        return np.asarray(clamped + state.zero_point).astype(state.dtype)
-
-    return features, lambda total: _saturate8(to_output(total + offset) + output.zero_point)

@@ -18,6 +18,7 @@ from support.tflite import random_values
 SESSIONS = 256
 ROUNDS = 7
 ROUND_SECONDS = 0.2
+BEYOND_LITERT = {"keyword_scrambled_8bit", "person_detect_vela"}
 LITERT_KERNELS = OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 
 
@@ -84,7 +85,7 @@ def main():
     print(f"{SESSIONS} sessions, microseconds a frame")
     print(f"{'model':<26}{'LiteRT':>10}{'mldev':>10}{'speed':>10}{'state B':>10}{'session B':>12}")
     for path in model_paths("stateful", "beyond"):
-        if path.stem not in ("keyword_scrambled_8bit", "person_detect_vela"):  # LiteRT runs neither.
+        if path.stem not in BEYOND_LITERT:
             asyncio.run(compare(path))
 
 

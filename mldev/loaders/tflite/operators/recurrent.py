@@ -4,7 +4,7 @@ from mldev.descriptors.recurrent import (
     SvdfQueueDescriptor,
     UnidirectionalSequenceLstmQueueDescriptor,
 )
-from mldev.kernels.recurrent import GATES
+from mldev.kernels.lstm import GATES
 from mldev.loaders.tflite.operator import Operator, Translator
 from mldev.loaders.tflite.operators.binding import Translation, option
 
