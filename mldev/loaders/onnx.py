@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from google.protobuf.empty_pb2 import Empty  # type: ignore[import-untyped]
-from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[import-untyped]
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from mldev.errors import ModelError
 from mldev.graph import Graph

@@ -4,7 +4,7 @@ import numpy as np
 
 from mldev.errors import ModelError
 from mldev.loaders import load_graph
-from support import layers, tflite
+from support import layers, stateful, tflite
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
 
@@ -26,7 +26,9 @@ def sound_models():
     # Outputs with no declared shape let a damaged size get past validation, to the kernels.
     for op in ops:
         op.outputs[0].shape = ()
-    models = [tflite.build(op) for op in ops]
+    for form in "float32", "int8":
+        ops += [stateful.lstm(rng, form, peephole=True, projection=True), stateful.svdf(rng, form)]
+    models = [stateful.running_total(), *(tflite.build(op) for op in ops)]
     for name, types in documented_types().items():
         for seed, dtype in enumerate(types[:3] if name in MAKERS else ()):
             trial = Trial(name, dtype, seed, late=seed == 2)
