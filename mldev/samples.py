@@ -11,10 +11,10 @@ import attrs
 import numpy as np
 
 from mldev.conversions import quantize, scales_of
+from mldev.descriptors.memcopy import fits
 from mldev.errors import ValidationError
 from mldev.files.arrays import StoredArray, open_arrays
 from mldev.graph import Graph
-from mldev.graph.boundary import fits
 from mldev.graph.state import StateOption
 from mldev.loaders import load_graph
 from mldev.tensor import Array, TensorInfo

@@ -65,15 +65,11 @@ async def test_streams_interleaved_with_bad_and_cancelled_ops(model_dir, name, o
                 if rng.random() < 0.1:
                     with pytest.raises(mldev.OpError, match="INVALID_INPUT"):
                         await session.infer(x[..., np.newaxis], *others)
-                call = asyncio.create_task(session.infer(x, *others))
-                if rng.random() < 0.2 and "backend" not in options:
-                    for _ in range(rng.integers(3)):
-                        await asyncio.sleep(0)
-                    if call.cancel():
-                        await asyncio.wait([call])
-                    if call.cancelled():
-                        call = session.infer(x, *others)
-                expected.check(step, await call)
+                if rng.random() < 0.2:
+                    call = asyncio.create_task(session.infer(x, *others))
+                    await asyncio.sleep(0)  # It has been accepted, and has not yet run.
+                    call.cancel()
+                expected.check(step, await session.infer(x, *others))
 
     async with mldev.Device(engines=2) as device:
         model = await device.deploy(model_dir / "stateful" / name, **options)

@@ -9,11 +9,13 @@ import typer
 from mldev.cli.destinations import check_writable, claim
 from mldev.cli.options import (
     Backend,
+    Batched,
     Engines,
     InputShapes,
     ModelPath,
     Quantize,
     Rounding,
+    Signature,
     open_graph,
 )
 from mldev.cli.output import (
@@ -53,6 +55,8 @@ def profile(
     backend: Backend = None,
     rounding: Rounding = None,
     shapes: InputShapes = None,
+    batched: Batched = None,
+    signature: Signature = None,
     engines: Engines = 1,
     json: JsonFlag = False,
 ) -> None:
@@ -65,7 +69,7 @@ def profile(
     check_writable("--output", output)
     claim([output], [model, *(inputs or ())])
     counts = None if batches is None else _parse_counts(batches)
-    graph = open_graph(model, backend, rounding, shapes)
+    graph = open_graph(model, backend, rounding, shapes, batched=batched, signature=signature)
     arrays = None
     if inputs:
         with open_samples(graph, inputs, convert_floats=quantize) as samples:

@@ -14,12 +14,15 @@ class BatchRangeError(ValidationError):
     """A tensor holds too few or too many batches, or a count that is off the step."""
 
 
-def matches_after_axis_0(shape: tuple[int, ...], declared: Sequence[int | None]) -> bool:
-    """Whether the ranks agree, and every later axis that is not free."""
+def fits(shape: Sequence[int | None], declared: Sequence[int | None]) -> bool:
+    """Whether the ranks agree, and every axis that is free in neither."""
     return len(shape) == len(declared) and all(
-        expected is None or size == expected
-        for size, expected in zip(shape[1:], declared[1:], strict=True)
+        None in sizes or sizes[0] == sizes[1] for sizes in zip(shape, declared, strict=True)
     )
+
+
+def matches_after_axis_0(shape: tuple[int, ...], declared: Sequence[int | None]) -> bool:
+    return fits(shape, [None, *declared[1:]])
 
 
 @attrs.frozen(eq=False)
@@ -49,18 +52,28 @@ class MemCopyQueueDescriptor(BuiltinQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class _BoundaryQueueDescriptor(MemCopyQueueDescriptor):
-    """A copy of whole batches of `declared`, which itself holds `batch_step` of them."""
+    """A copy of whole batches of `declared`, which itself holds `batch_step` of them.
+
+    If it is not `batched`, the tensor is one batch, and must have the declared shape.
+    """
 
     declared: TensorInfo
     batch_step: int
     min_batches: int
     max_batches: int
+    batched: bool = True
 
     def validate(self, info: WorkloadInfo) -> None:
         super().validate(info)
         actual, declared = info.input_infos[0], self.declared
         if actual.dtype != declared.dtype:
             self.refuse(f"{declared.name!r}: expected type {declared.dtype}, got {actual.dtype}")
+        if not self.batched:
+            if not fits(actual.shape, declared.shape):
+                self.refuse(
+                    f"{declared.name!r}: expected shape {declared.shape}, got {actual.shape}"
+                )
+            return
         if not matches_after_axis_0(actual.shape, declared.shape):
             self._refuse_shape(actual)
         batches, remainder = divmod(actual.shape[0] * self.batch_step, declared.shape[0])
@@ -76,7 +89,7 @@ class _BoundaryQueueDescriptor(MemCopyQueueDescriptor):
     def count_batches(self, actual: TensorInfo) -> int:
         """Validate one of an op's tensors, and return how many batches it holds."""
         self.validate(WorkloadInfo([actual], [actual]))
-        return actual.shape[0] * self.batch_step // self.declared.shape[0]
+        return actual.shape[0] * self.batch_step // self.declared.shape[0] if self.batched else 1
 
     def _refuse_shape(self, actual: TensorInfo) -> None:
         self.refuse(

@@ -13,6 +13,7 @@ from mldev.core.limits import MAX_ENGINES
 from mldev.core.rules import Rules
 from mldev.errors import ValidationError
 from mldev.graph import Graph
+from mldev.graph.boundary import joined_shape
 from mldev.tensor import TensorInfo
 
 
@@ -91,7 +92,7 @@ class IOInfo:
 def io_info(declared: TensorInfo, groups: int) -> IOInfo:
     return IOInfo(
         name=declared.name,
-        shape=(declared.shape[0] * groups, *declared.shape[1:]),
+        shape=joined_shape(declared.shape, groups),
         type=io_type(declared.dtype),
         dtype=declared.dtype,
         nb_elements=declared.nb_elements * groups,

@@ -124,7 +124,14 @@ class LoadSettings:
             if getattr(self, role) is not None:
                 timing_models.check(getattr(self, role), role)
 
-    def batch_range(self, step: int) -> tuple[int, int]:
+    def batch_range(self, graph: Graph) -> tuple[int, int]:
+        step = graph.batch_step
+        if not graph.batched:
+            if self.min_batches not in (None, 1):
+                raise ValidationError(
+                    f"min_batches: an op of an unbatched model is 1 batch, got {self.min_batches}"
+                )
+            return 1, 1
         lowest = int(self.min_batches or step)
         highest = int(self.max_batches or max(DEFAULT_MAX_BATCHES // step * step, lowest))
         for field, value in (("min_batches", lowest), ("max_batches", highest)):
@@ -140,7 +147,7 @@ class LoadSettings:
         """What the scheduler needs of `graph`, with the defaults filled in."""
         name, step = self.name or graph.name, graph.batch_step
         require_engines(name, self.pin, engines)
-        lowest, highest = self.batch_range(step)
+        lowest, highest = self.batch_range(graph)
         traits = ModelTraits(
             name=name, min_batches=lowest, max_batches=highest, batch_step=step, costs=graph.costs
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mldev.errors import ValidationError
+from mldev.graph.boundary import joined_shape
 from mldev.tensor import Array, TensorInfo
 
 
@@ -44,7 +45,7 @@ class Packing:
         return groups
 
     def shapes(self, groups: int) -> list[tuple[int, ...]]:
-        return [(info.shape[0] * groups, *info.shape[1:]) for info, _ in self._places]
+        return [joined_shape(info.shape, groups) for info, _ in self._places]
 
     def pack(self, arrays: Sequence[Array], groups: int) -> Array:
         columns = [array.ravel().view(np.uint8).reshape(groups, -1) for array in arrays]
@@ -58,5 +59,5 @@ class Packing:
         for info, start in self._places:
             flat = table[:, start : start + info.size].ravel().view(info.dtype)
             aligned = flat if flat.flags.aligned else flat.copy()
-            arrays.append(aligned.reshape(info.shape[0] * groups, *info.shape[1:]))
+            arrays.append(aligned.reshape(joined_shape(info.shape, groups)))
         return arrays

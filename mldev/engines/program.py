@@ -8,6 +8,7 @@ import numpy as np
 
 from mldev.core.job import Job, Result
 from mldev.engines.packing import Packing
+from mldev.errors import ErrorCode, OpError
 from mldev.graph import Graph
 from mldev.tensor import Array, TensorInfo
 
@@ -25,6 +26,7 @@ class Program:
     def __init__(self, graph: Graph, *, packed: bool) -> None:
         self.graph = graph
         self._step = graph.batch_step
+        self._input_infos = graph.input_infos + graph.optional_infos
         self._packings = (
             (Packing(graph.input_infos), Packing(graph.output_infos)) if packed else None
         )
@@ -59,10 +61,10 @@ class Program:
             for array in inputs:
                 array.flags.writeable = False
         elif len(job.shapes) == 1:
-            inputs = [_join(job.inputs, graph.input_infos[0], job.shapes[0], groups)]
+            inputs = [_join(job.inputs, self._input_infos[0], job.shapes[0], groups)]
         else:
             pieces = zip(*job.inputs, strict=True)
-            inputs = list(map(_join, pieces, graph.input_infos, job.shapes, repeat(groups)))
+            inputs = list(map(_join, pieces, self._input_infos, job.shapes, repeat(groups)))
         if graph.state is None or job.states is None:
             return graph.run(inputs, groups)
         return graph.state.step(inputs, groups, job.states)
@@ -71,14 +73,21 @@ class Program:
         """Each op's outputs, and their new states."""
         outputs, states = (returned, None) if job.states is None else returned
         batches = job.batches
-        if len(batches) > 1 or self._packings is not None:
-            groups = sum(batches) // self._step
-            self.graph.check_rows(outputs, groups)
-            if self._packings is not None:
-                outputs = [self._packings[1].pack(outputs, groups)]
+        if self._packings is not None:
+            outputs = [_pack(self._packings[1], outputs, sum(batches) // self._step)]
+        elif len(batches) > 1:
+            self.graph.check_rows(outputs, sum(batches) // self._step)
         if len(batches) == 1:
             return [tuple(outputs)], states
         return list(zip(*[_cut(whole, batches) for whole in outputs], strict=True)), states
+
+
+def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:
+    """A packed buffer says nothing of shapes, so here the declared ones must hold."""
+    if (shapes := [output.shape for output in outputs]) != packing.shapes(groups):
+        message = f"expected packed outputs of shapes {packing.shapes(groups)}, got {shapes}"
+        raise OpError(ErrorCode.INVALID_OUTPUT, message)
+    return packing.pack(outputs, groups)
 
 
 def _join_bytes(pieces: Sequence[Any]) -> Any:
@@ -89,9 +98,17 @@ def _join_bytes(pieces: Sequence[Any]) -> Any:
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
 
 
-def _join(pieces: Sequence[Any], info: TensorInfo, like: tuple[int, ...], groups: int) -> Array:
-    """A read-only array of the pieces that the intake copied."""
-    dtype, shape = info.dtype, (info.shape[0] * groups, *like[1:])
+def _join(
+    pieces: Sequence[Any], info: TensorInfo, like: tuple[int, ...] | None, groups: int
+) -> Any:
+    """A read-only array of the pieces that the intake copied, or None for an input left out.
+
+    `like` is the first piece's shape, which a lone piece keeps.
+    """
+    if like is None:
+        return None
+    dtype = info.dtype
+    shape = like if len(pieces) == 1 else (info.shape[0] * groups, *like[1:])
     if dtype.hasobject:
         array = np.fromiter(chain.from_iterable(pieces), object).reshape(shape)
         array.flags.writeable = False

@@ -1,5 +1,6 @@
 """A graph's inputs and outputs, as the device and its users see them."""
 
+import math
 from collections.abc import Sequence
 
 from mldev.errors import ValidationError
@@ -35,8 +36,6 @@ def boundary_infos(
     return tuple(shown.values())
 
 
-def fits(shape: Sequence[int | None], declared: Sequence[int | None]) -> bool:
-    """Whether the ranks agree, and every axis that is free in neither."""
-    return len(shape) == len(declared) and all(
-        None in sizes or sizes[0] == sizes[1] for sizes in zip(shape, declared, strict=True)
-    )
+def joined_shape(shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    """The shape of that many groups. One of them may be unbatched, and have no fixed axis 0."""
+    return shape if groups == 1 else (groups * math.prod(shape[:1]), *shape[1:])

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from mldev.descriptors.memcopy import fits
 from mldev.errors import ErrorCode, OpError
-from mldev.graph.boundary import fits
+from mldev.graph.boundary import joined_shape
 from mldev.graph.locks import ProcessLock
 from mldev.tensor import Array, TensorInfo
 
@@ -109,7 +110,7 @@ def _wraps_single(result: Any, output: TensorInfo) -> bool:
 
 def _checked(value: Any, output: TensorInfo, groups: int | None) -> Array:
     """With no `groups`, the function is unbatched and any shape will do."""
-    shape = output.shape if groups is None else (output.shape[0] * groups, *output.shape[1:])
+    shape = joined_shape(output.shape, groups or 1)
     try:
         array = object_array(value, output.rank) if output.dtype.hasobject else np.asarray(value)
     except (TypeError, ValueError) as error:

@@ -151,11 +151,6 @@ class Graph:
         rows = {info.shape[0] for info in self.input_infos + self.output_infos}
         return rows.pop() if len(rows) == 1 else 1
 
-    @functools.cached_property
-    def uses_blas(self) -> bool:
-        costs = (workload.descriptor.cost(workload.info) for workload in self.workloads)
-        return any(cost is not None and cost.macs for cost in costs)
-
     @property
     def wb_size(self) -> int:
         """Bytes of weights and biases."""
@@ -214,7 +209,7 @@ class Graph:
         if not loops:
             return self
         is_async = self.execution == "async"
-        state = TensorState(loops, self.run, self.state, batched=self.batched, is_async=is_async)
+        state = TensorState(loops, self.run, self.state, is_async=is_async)
 
         def lower(inputs: Sequence[Array], groups: int, held: Any) -> NativeCall:
             whole, (inner,) = state.unfold(inputs, groups, [held])

@@ -6,8 +6,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 import attrs
 import numpy as np
 
+from mldev.descriptors.memcopy import fits
 from mldev.errors import ErrorCode, OpError, ValidationError
-from mldev.graph.boundary import fits
+from mldev.graph.boundary import joined_shape
 from mldev.graph.function import Run
 from mldev.tensor import Array, TensorInfo
 
@@ -91,14 +92,13 @@ class TensorState:
         run: Run,
         inner: GraphState | None,
         *,
-        batched: bool,
         is_async: bool,
     ) -> None:
         self.revocable = inner is None or inner.revocable
         self._loops = sorted(loops, key=lambda loop: loop.input)
         self._hidden_outputs = {loop.output for loop in loops}
         self._run, self._inner = run, inner
-        self._batched, self._is_async = batched, is_async
+        self._is_async = is_async
 
     def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Any:
         inputs, kept = self.unfold(inputs, groups, states)
@@ -133,8 +133,7 @@ class TensorState:
         return whole, kept
 
     def _cut(self, loop: Feedback, value: Array, groups: int, nb_ops: int) -> list[Array]:
-        shape = loop.info.shape
-        expected = (shape[0] * groups, *shape[1:]) if self._batched else shape
+        expected = joined_shape(loop.info.shape, groups)
         if not fits(value.shape, expected):
             raise OpError(
                 ErrorCode.INVALID_OUTPUT,

@@ -11,6 +11,7 @@ TOPICS = (
     "scaling",
     "kernels",
     "backends",
+    "sessions",
     "clock",
     "simulation",
     "logs",

@@ -6,6 +6,9 @@ import numpy as np
 import onnx.parser
 import pytest
 
+from mldev import harness
+from mldev.harness import profile
+from mldev.timing import Table
 from support import stateful
 from support.commands import mldev
 from support.tflite import (
@@ -148,3 +151,27 @@ def test_the_conformance_test_needs_no_option():
     reference_stream(stateful.running_total(), [[X[1:2]]])[0][0].tofile("ref.bin")
     line = "test --test inference_ordered --filelist total.tflite,in.bin,out.bin,ref.bin"
     assert mldev(f"{line} --repetitions 8 --queue_size 4").status == 0
+
+
+@pytest.mark.parametrize(("backend", "counts"), [("native", 32), ("litert", 1)])
+def test_profile_needs_no_option(backend, counts):
+    table = profile("total.tflite", backend=backend, seconds=0)
+    assert len(table.times) == counts
+
+
+def test_profile_and_load_take_an_unbatched_model():
+    np.save("wave.npy", X.T)
+    np.save("gain.npy", np.float32(2))
+    line = "profile wave.tflite wave.npy gain.npy --seconds 0"
+    assert mldev(f"{line} -o table.json").status == 0
+    assert list(Table.load("table.json").times) == [1]
+    mldev(f"{line} --batches 1,2").assert_refused("unbatched")
+    for source, inputs in ("total.tflite", None), ("wave.tflite", [X.T, np.array(2, "f")]):
+        scenario = harness.Scenario(
+            duration=0.05,
+            clock="real",
+            models=[harness.ModelSpec(name="m", source=source, inputs=inputs, check_outputs=True)],
+            streams=[harness.Stream(name="s", model="m", arrivals=harness.Constant(rate=200))],
+        )
+        total = harness.run(scenario).total
+        assert (total.completed, total.failed) == (10, 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mldev.errors import ValidationError
 from mldev.harness.runners.models import LoadedModel
-from mldev.harness.runners.samples import sample_inputs
+from mldev.harness.runners.samples import as_op, sample_inputs
 from mldev.tensor import Array
 
 # A prime, so that ops in the same place of successive runs rarely carry the same input.
@@ -35,8 +35,8 @@ async def make_cases(model: LoadedModel, batches: int) -> list[Case]:
     for column in columns:
         column.flags.writeable = False
     cases = []
-    for inputs in zip(*(np.split(column, count) for column in columns), strict=True):
-        expected = None
+    for share in zip(*(np.split(column, count) for column in columns), strict=True):
+        inputs, expected = as_op(graph, share), None
         if model.spec.check_outputs and model.spec.source is not None:
             try:
                 result = graph.run(inputs, groups)

@@ -77,8 +77,8 @@ def load_models(scenario: Scenario, graphs: GraphCache) -> Loaded:
     batches = []
     for index, stream in enumerate(scenario.streams):
         model = models[stream.model]
-        lowest, highest = model.settings.batch_range(step := model.graph.batch_step)
-        allowed = range(lowest, highest + 1, step)
+        lowest, highest = model.settings.batch_range(model.graph)
+        allowed = range(lowest, highest + 1, model.graph.batch_step)
         batches.append(stream.batches or allowed.start)
         if batches[-1] not in allowed:
             steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""

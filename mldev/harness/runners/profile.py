@@ -5,10 +5,12 @@ import itertools
 import platform
 import random
 import selectors
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from mldev.arguments import as_seconds, whole_number
@@ -19,7 +21,7 @@ from mldev.device.queue_pair import QueuePair
 from mldev.device.settings import LoadSettings
 from mldev.errors import StateError, ValidationError
 from mldev.graph import Graph
-from mldev.harness.runners.samples import sample_inputs
+from mldev.harness.runners.samples import as_op, sample_inputs
 from mldev.loaders import load_graph
 from mldev.tensor import Array
 from mldev.timing import Table
@@ -46,6 +48,8 @@ def profile(
     engines: int = 1,
     backend: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
+    batched: bool | None = None,
+    signature: str | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Table:
     """Time a model file or a `Graph` on a real device, and return its timing table.
@@ -56,14 +60,15 @@ def profile(
     of slow runs, what the host adds to an op, and whether runs can overlap. `inputs` are samples
     joined on axis 0, one array per input, repeated as needed; the default is random data.
     `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
-    run that fails.
+    run that fails. A model with state is timed as the steps of streams.
     """
     as_seconds(0 if seconds is None else seconds, "seconds")
     whole_number("engines", engines)
     if asyncio._get_running_loop() is not None:
         raise StateError("profile() cannot run inside an event loop; use asyncio.to_thread")
-    graph = load_graph(source, backend, backend_options)
-    counts = _batch_counts(graph.batch_step, max_batches, batches)
+    graph = load_graph(source, backend, backend_options, batched=batched, signature=signature)
+    counts = _batch_counts(graph, max_batches, batches)
+    graph = _without_sessions(graph)
     samples = sample_inputs(graph, inputs, counts[-1] // graph.batch_step)
 
     if seconds is None:
@@ -104,9 +109,30 @@ def profile(
     )
 
 
-def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | None) -> list[int]:
+def _without_sessions(graph: Graph) -> Graph:
+    """A graph whose runs take as long as steps do."""
+    state, kept = graph.state, threading.local()
+    if state is None or state.revocable:
+        return load_graph(graph, state="reset")
+
+    # A reset would make a new interpreter for each run.
+    def run(inputs: Sequence[Array], groups: int) -> Any:
+        key = f"of_{groups}"
+        outputs, (latest,) = state.step(inputs, groups, [getattr(kept, key, None)])
+        setattr(kept, key, latest)
+        return outputs
+
+    return attrs.evolve(graph, run=run, state=None, independent_rows=False)
+
+
+def _batch_counts(
+    graph: Graph, max_batches: int | None, batches: Iterable[int] | None
+) -> list[int]:
+    step, usual = graph.batch_step, LoadSettings().batch_range(graph)[1]
+    if graph.state is not None and not graph.state.revocable:
+        usual = step  # Its steps never merge.
     if batches is None:
-        highest = LoadSettings().batch_range(step)[1] if max_batches is None else max_batches
+        highest = usual if max_batches is None else max_batches
         highest = whole_number("max_batches", highest, step)
         batches = [highest, *(step * groups for groups in _group_counts(highest // step))]
     elif max_batches is not None:
@@ -114,6 +140,8 @@ def _batch_counts(step: int, max_batches: int | None, batches: Iterable[int] | N
     counts = sorted({whole_number("batches", count, step) for count in batches})
     if not counts or any(count % step for count in counts):
         raise ValidationError(f"batches: expected multiples of the batch step {step}, got {counts}")
+    if counts != [1] and not graph.batched:
+        raise ValidationError(f"batches: an op of an unbatched model is 1 batch, got {counts}")
     return counts
 
 
@@ -156,10 +184,7 @@ class _Trial:
         self, queue_pair: QueuePair, model: Model, samples: list[Array], graph: Graph
     ) -> None:
         step, counts = graph.batch_step, self._counts
-        inputs = {
-            n: _inputs_of_ops(samples, n // step, counts[-1] // step, graph.independent_rows)
-            for n in counts
-        }
+        inputs = {n: _inputs_of_ops(graph, samples, n // step, counts[-1] // step) for n in counts}
         # First runs start threads, compile and allocate.
         last = {count: await _run(queue_pair, model, inputs[count]) for count in counts}
         while self._done(count := min(counts, key=self._done)) < 1:
@@ -183,12 +208,14 @@ class _Trial:
                 self._progress((self._done(count) - done) / len(counts))
 
 
-def _inputs_of_ops(samples: list[Array], groups: int, all_groups: int, merge: bool) -> list[Any]:
+def _inputs_of_ops(graph: Graph, samples: list[Array], groups: int, all_groups: int) -> list[Any]:
     """One run's samples, cut into the ops that it would be merged from."""
-    nb_ops = min(groups, _MAX_OPS_A_RUN) if merge else 1
+    nb_ops = min(groups, _MAX_OPS_A_RUN) if graph.independent_rows else 1
     edges = [groups * index // nb_ops for index in range(nb_ops + 1)]
     return [
-        [each[len(each) * start // all_groups : len(each) * end // all_groups] for each in samples]
+        as_op(
+            graph, [x[len(x) * start // all_groups : len(x) * end // all_groups] for x in samples]
+        )
         for start, end in itertools.pairwise(edges)
     ]
 
