@@ -5,6 +5,7 @@ a merged run. Only a file whose rows may affect each other gets an op's tensors 
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from mldev.errors import MLDevError, ModelError
 from mldev.graph import Graph
+from mldev.graph.function import Run
 from mldev.graph.rows import rows_are_independent
 from mldev.graph.state import Stepped
 from mldev.loaders.axes import Shape, doubled, has_free_rows, is_batched, pinned
@@ -224,24 +226,27 @@ class _Runner:
 
 @attrs.frozen
 class _InterpreterState:
-    """LiteRT shows no resource variable, so a state is an interpreter for each group."""
+    """LiteRT shows no resource variable, so a state is a run with interpreters of its own."""
 
     runner: _Runner
     batched: bool
     revocable: bool = False
 
     def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Stepped:
-        runner, (interpreters,) = self.runner, states
-        interpreters = interpreters or [runner.new_interpreter() for _ in range(groups)]
-        turns = iter(interpreters)
-        run = runtime_run(
+        (run,) = states
+        run = run or self._new_run(groups)
+        return run(inputs, groups), [run]
+
+    def _new_run(self, groups: int) -> Run:
+        runner = self.runner
+        turns = itertools.cycle([runner.new_interpreter() for _ in range(groups)])
+        return runtime_run(
             lambda *arrays: next(turns).invoke(*arrays),
             runner.inputs,
             runner.outputs,
             batched=self.batched,
             whole=False,
         )
-        return run(inputs, groups), [interpreters]
 
 
 def _info(details: Mapping[str, Any], shape: Shape) -> TensorInfo:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from mldev.errors import ErrorCode, ModelError, OpError, ValidationError
 from mldev.graph import Graph
+from mldev.graph.boundary import boundary_infos
 from mldev.graph.function import Function, Run
 from mldev.loaders.source import Source, as_model_error
 from mldev.tensor import Array, TensorInfo
@@ -105,36 +107,44 @@ def runtime_run(
     whole: bool,
 ) -> Run:
     """The outputs' shapes are the runtime's to choose, whatever the file declares."""
+    if batched:
+        call = _with_rows(call) if whole else _group_by_group(call, inputs, outputs)
     run = Function(lambda *arrays: tuple(call(*arrays)), True).runner(outputs, batched=False)
-
-    def run_whole(arrays: Sequence[Array], groups: int) -> list[Array]:
-        return [np.atleast_1d(output) for output in run(arrays, groups)]
-
-    def run_each(arrays: Sequence[Array], groups: int) -> list[Array]:
-        parts = map(cut_into_groups, arrays, inputs, [groups] * len(inputs))
-        optional = arrays[len(inputs) :]
-        return join_groups([run([*one, *optional], 1) for one in zip(*parts, strict=True)], outputs)
-
-    return finishing_before_exit(run if not batched else run_whole if whole else run_each)
+    return finishing_before_exit(run)
 
 
-def cut_into_groups(array: Array, declared: TensorInfo, groups: int) -> Sequence[Array]:
-    if not declared.rank:
-        return [array[group, ...] for group in range(groups)]
-    return list(array.reshape(groups, len(array) // groups, *array.shape[1:]))
+def _with_rows(call: Call) -> Call:
+    return lambda *arrays: [np.atleast_1d(y) if type(y) is np.ndarray else y for y in call(*arrays)]
 
 
-def join_groups(results: Sequence[Sequence[Array]], outputs: Sequence[TensorInfo]) -> list[Array]:
-    joined = []
-    for parts, output in zip(zip(*results, strict=True), outputs, strict=True):
-        # Two wrong counts could add up to the right one.
-        if len(shapes := {part.shape for part in parts}) > 1:
-            raise OpError(
-                ErrorCode.INVALID_OUTPUT,
-                f"output {output.name!r}: batches of shapes {sorted(shapes)} cannot be joined",
-            )
-        joined.append(np.concatenate(parts) if parts[0].ndim else np.stack(parts))
-    return joined
+def _group_by_group(
+    call: Call, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+) -> Call:
+    """Extend a call that takes only the declared shapes to any number of them."""
+    rows = boundary_infos(inputs[:1], "input")[0].shape[0]
+
+    def call_each(*arrays: Array) -> list[Array]:
+        groups = len(arrays[0]) // rows
+        split = [
+            array.reshape(groups, len(array) // groups, *array.shape[1:])
+            if info.rank
+            else [array[group, ...] for group in range(groups)]
+            for array, info in zip(arrays, inputs, strict=False)
+        ]
+        optional = map(itertools.repeat, arrays[len(inputs) :])
+        return list(map(_joined, zip(*map(call, *split, *optional), strict=True), outputs))
+
+    return call_each
+
+
+def _joined(parts: Sequence[Any], output: TensorInfo) -> Array:
+    # Each is checked, as two wrong counts could add up to the right one.
+    if len(shapes := set(map(np.shape, parts))) > 1:
+        raise OpError(
+            ErrorCode.INVALID_OUTPUT,
+            f"output {output.name!r}: batches of shapes {sorted(shapes)} cannot be joined",
+        )
+    return np.concatenate(parts) if shapes.pop() else np.stack(parts)
 
 
 def blank_inputs(inputs: Sequence[TensorInfo]) -> list[Array]:

@@ -3,6 +3,7 @@
 import cloudpickle
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from mldev.errors import ModelError, OpError
 from mldev.loaders import load_graph
@@ -182,3 +183,14 @@ def test_signatures(backend):
         assert_same(np.stack(graph.run([x, y], 3)), np.stack([x / y, -x]))
     with pytest.raises(ModelError, match=r"signature: expected one of \['subtract', 'divide'\]"):
         load_graph(two_signatures(), backend, signature="add")
+
+
+def test_a_real_encoder_beside_its_decoder(model_dir, backend):
+    path = model_dir / "special" / "lyra_quantizer.tflite"
+    frames = np.random.default_rng(0).normal(size=(1, 1, 64)).astype(np.float32)
+    feed = {"num_quantizers": np.array(46, np.int32), "input_frames": frames}
+    expected = Interpreter(str(path)).get_signature_runner("encode")(**feed)
+    graph = load_graph(path, backend, signature="encode", batched=False)
+    outputs = graph.run([feed[info.name] for info in graph.input_infos], 1)
+    for info, output in zip(graph.output_infos, outputs, strict=True):
+        np.testing.assert_array_equal(output, expected[info.name], strict=True)
