@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mldev import descriptors, faults, harness, kernels, timing
+    from mldev import metrics as metrics  # Not in __all__, since it needs an extra.
+    from mldev.batching import Batched, batch
     from mldev.clock.virtual import DeadlockError, SpinError, new_virtual_loop, simulate
     from mldev.conversions import IOType
     from mldev.core.injector import Injection
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
+    "batching": "Batched batch",
     "conversions": "IOType",
     "core.injector": "Injection",
     "core.lifecycle": "DeviceState ModelState",
@@ -53,9 +56,10 @@ _HOMES = {
     "graph": "Graph GraphBuilder GraphTensor TraceRecord",
     "tensor": "TensorInfo",
 }
-_MODULES = ("descriptors", "faults", "harness", "kernels", "timing")
+_MODULES = ("descriptors", "faults", "harness", "kernels", "metrics", "timing")
 
 __all__ = [
+    "Batched",
     "DeadlockError",
     "Device",
     "DeviceInfo",
@@ -91,6 +95,7 @@ __all__ = [
     "TraceRecord",
     "ValidationError",
     "WorkloadInfo",
+    "batch",
     "descriptors",
     "faults",
     "harness",

@@ -1,12 +1,13 @@
 """The frozen snapshots of what a device and its models have counted."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import attrs
 
 from mldev.core.models import ScheduledModel
-from mldev.core.stats import Buckets, Counters
+from mldev.core.stats import SIZE_BOUNDS, TIME_BOUNDS, Buckets, Counters
 from mldev.errors import ErrorCode
 
 
@@ -89,3 +90,30 @@ def _histogram(buckets: Buckets, unit: float) -> Histogram:
     return Histogram(
         count=count, sum=buckets.total / unit, buckets=dict(zip(bounds, below, strict=True))
     )
+
+
+def combined(parts: Sequence[ModelStats]) -> ModelStats:
+    """Those of several models as one. Those of none are all zero."""
+    return ModelStats(
+        waiting=sum(each.waiting for each in parts),
+        queued=sum(each.queued for each in parts),
+        running=sum(each.running for each in parts),
+        stuck=sum(each.stuck for each in parts),
+        succeeded=sum(each.succeeded for each in parts),
+        failed=sum((Counter(each.failed) for each in parts), Counter[ErrorCode]()),
+        dropped=sum(each.dropped for each in parts),
+        queue_wait=_added([_NO_TIMES, *(each.queue_wait for each in parts)]),
+        run_time=_added([_NO_TIMES, *(each.run_time for each in parts)]),
+        batch_size=_added([_NO_SIZES, *(each.batch_size for each in parts)]),
+    )
+
+
+def _added(parts: Sequence[Histogram]) -> Histogram:
+    return Histogram(
+        count=sum(each.count for each in parts),
+        sum=sum(each.sum for each in parts),
+        buckets={bound: sum(each.buckets[bound] for each in parts) for bound in parts[0].buckets},
+    )
+
+
+_NO_TIMES, _NO_SIZES = _histogram(Buckets(TIME_BOUNDS), 1e9), _histogram(Buckets(SIZE_BOUNDS), 1)

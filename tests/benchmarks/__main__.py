@@ -8,6 +8,7 @@ from pathlib import Path
 
 TOPICS = (
     "batching",
+    "serving",
     "scaling",
     "kernels",
     "backends",

@@ -1,0 +1,85 @@
+"""A function of lists as a graph, whose one input and one output hold objects."""
+
+import contextlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mldev.errors import ErrorCode, OpError
+from mldev.graph import Graph
+from mldev.graph.function import is_async
+from mldev.tensor import Array, TensorInfo
+
+_ITEMS, _RESULTS = TensorInfo((1,), object, name="items"), TensorInfo((1,), object, name="results")
+
+
+def list_graph(
+    function: Callable[..., Any], instance: object | None, *, name: str, concurrent: bool
+) -> Graph:
+    """For a method, `instance` is a weak reference to its `self`."""
+    call = (_AsyncCall if is_async(function) else _Call)(function, instance)
+    return Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
+
+
+class _Call:
+    def __init__(self, function: Callable[..., Any], instance: Any) -> None:
+        self._function, self._instance = function, instance
+
+    def __call__(self, items: Array) -> Any:
+        return _as_results(self._function(*self._bound(), items.tolist()), len(items))
+
+    def _bound(self) -> tuple[object, ...]:
+        return () if self._instance is None else (self._instance(),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (
+            type(self),
+            _wrapper_name(self._function) or self._function,
+            *self._bound(),
+        )
+
+
+class _AsyncCall(_Call):
+    async def __call__(self, items: Array) -> Any:
+        return _as_results(await self._function(*self._bound(), items.tolist()), len(items))
+
+
+def _as_results(returned: object, count: int) -> Array:
+    if isinstance(returned, np.ndarray) and returned.ndim:
+        # The function may reuse its array, and one caller's row must not keep the others alive.
+        returned = [row.copy() for row in returned] if returned.ndim > 1 else list(returned)
+    if isinstance(returned, list | tuple):
+        if len(returned) == count:
+            return np.fromiter(returned, object, count)
+        came = str(len(returned))
+    elif inspect.iscoroutine(returned):
+        returned.close()
+        came = "a coroutine: decorate the `async def` function itself"
+    else:
+        came = "None" if returned is None else f"a {type(returned).__name__}"
+    raise OpError(
+        ErrorCode.INVALID_OUTPUT,
+        f"expected a list of {count} result(s), one for each item, got {came}",
+    )
+
+
+def _wrapper_name(function: Any) -> str | None:
+    """Where another process can import the function's wrapper from, if it can.
+
+    Pickle finds the wrapper under the function's name, and so cannot store the function by name.
+    Stored by value, it would take along copies of its module's globals, such as a whole model.
+    """
+    with contextlib.suppress(AttributeError, ImportError, ValueError):
+        name = f"{function.__module__}:{function.__qualname__}"
+        if function.__module__ != "__main__" and pkgutil.resolve_name(name).__wrapped__ is function:
+            return name
+    return None
+
+
+def _restore(kind: type[_Call], function: Any, *bound: object) -> _Call:
+    if isinstance(function, str):
+        function = pkgutil.resolve_name(function).__wrapped__
+    return kind(function, (lambda: bound[0]) if bound else None)

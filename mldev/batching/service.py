@@ -1,0 +1,135 @@
+"""Which model serves a function on each event loop: that of its own device, or one from `on`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from mldev.batching.lifetime import run_until_the_loop_ends
+from mldev.batching.options import BatchOptions, load_options, new_device
+from mldev.batching.tally import Tally
+from mldev.core.lifecycle import DeviceState, ModelState
+from mldev.device.device import Device
+from mldev.device.model import Model
+from mldev.device.settings import LoadOptions
+from mldev.errors import StateError
+from mldev.graph import Graph
+
+_Loop = asyncio.AbstractEventLoop
+_Started = asyncio.Future[BaseException | None]  # It holds the error, if there was one.
+
+
+class Binding(NamedTuple):
+    model: Model
+    device: Device
+
+
+class _OwnDevice(NamedTuple):
+    device: Device
+    keeper: asyncio.Task[None]
+    started: _Started
+
+
+class Service:
+    """That of one function, or of one instance's method, which also counts in its class's tally.
+
+    A loop's entries are changed only on that loop's thread.
+    """
+
+    def __init__(self, graph: Graph, options: BatchOptions, *wider_tallies: Tally) -> None:
+        self.name, self.tally = graph.name, Tally()
+        self.bindings: dict[_Loop, list[Binding]] = {}  # The last serves. No list is empty.
+        self._graph, self._options = graph, options
+        self._tallies = (self.tally, *wider_tallies)
+        self._own: dict[_Loop, _OwnDevice] = {}
+
+    async def start(self) -> Binding:
+        """What serves the running loop. If nothing does yet, a device of its own starts."""
+        loop = asyncio.get_running_loop()
+        while loop not in self.bindings:
+            if loop not in self._own:
+                self._open_own(loop)
+            error = await asyncio.shield(self._own[loop].started)
+            if error is not None:
+                raise error
+        return self.bindings[loop][-1]
+
+    @contextlib.asynccontextmanager
+    async def on(self, device: Device, options: LoadOptions) -> AsyncIterator[Model]:
+        loop = asyncio.get_running_loop()
+        model = await device.deploy(self._graph, **(load_options(self._options) | options))
+        with self._counting(model):
+            self.bindings.setdefault(loop, []).append(binding := Binding(model, device))
+            try:
+                yield model
+            finally:
+                self._unbind(loop, binding)
+                if model.state is not ModelState.UNLOADED:
+                    await model.stop()
+                if model.state is not ModelState.UNLOADED:  # The device may have closed meanwhile.
+                    await model.unload()
+
+    def drop_crashed_device(self, model: Model) -> bool:
+        """Whether `model` was on a device of its own that has crashed, and that is now given up.
+
+        Nobody else could reset that device, so the next call gets a new one.
+        """
+        loop = asyncio.get_running_loop()
+        own = self._own.get(loop)
+        if own is None or own.device.state is not DeviceState.FAULTED:
+            return False
+        self._disown(loop, own.device)
+        own.keeper.cancel()
+        return model in own.device.models
+
+    def close(self) -> None:
+        """End the devices of its own. Any thread may call this."""
+        for loop, own in self._own.copy().items():
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                loop.call_soon_threadsafe(own.keeper.cancel)
+
+    def _open_own(self, loop: _Loop) -> None:
+        device, started = new_device(self._options), loop.create_future()
+        keeper = run_until_the_loop_ends(self._keep(device, started), f"mldev batch {self.name!r}")
+        keeper.add_done_callback(partial(self._note_end, device, started))
+        self._own[loop] = _OwnDevice(device, keeper, started)
+
+    async def _keep(self, device: Device, started: _Started) -> None:
+        """Hold the device open until this task is cancelled."""
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as until_closed:  # The ops that closing flushes count too.
+            async with device:
+                model = await device.deploy(self._graph, **load_options(self._options))
+                until_closed.enter_context(self._counting(model))
+                self.bindings.setdefault(loop, []).insert(0, Binding(model, device))
+                started.set_result(None)
+                try:
+                    await loop.create_future()
+                finally:
+                    self._disown(loop, device)
+
+    def _note_end(self, device: Device, started: _Started, keeper: asyncio.Task[None]) -> None:
+        if not started.done():
+            self._disown(keeper.get_loop(), device)
+            cancelled = StateError(f"the start of {self.name!r} was cancelled")
+            started.set_result(cancelled if keeper.cancelled() else keeper.exception())
+
+    def _disown(self, loop: _Loop, device: Device) -> None:
+        own = self._own.get(loop)
+        if own is not None and own.device is device:
+            del self._own[loop]
+            if own.started.done():
+                self._unbind(loop, self.bindings[loop][0])
+
+    def _unbind(self, loop: _Loop, binding: Binding) -> None:
+        self.bindings[loop].remove(binding)
+        if not self.bindings[loop]:
+            del self.bindings[loop]
+
+    @contextlib.contextmanager
+    def _counting(self, model: Model) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for tally in self._tallies:
+                stack.enter_context(tally.counting(model))
+            yield
