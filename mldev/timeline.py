@@ -82,7 +82,7 @@ def _op_slices(op: OpEvent, pid: int) -> Iterator[dict[str, Any]]:
     identity: dict[str, Any] = {"cat": "op", "id2": {"local": hex(op.sequence)}}
     details = {"model": op.model, "batches": op.nb_batches, "outcome": op.outcome}
     details |= {"length": op.length, "priority": op.priority, "dropped": op.dropped}
-    ready = op.enqueued if op.ready is None else op.ready
+    ready = op.completed if op.ready is None else op.ready
     ran = op.completed if op.ran is None else op.ran
     yield _event("b", "op", op.enqueued, pid, args=details, **identity)
     for name, begin, end in (
