@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 
-from mldev import Graph, Op, TensorInfo
+from mldev import Graph, Op, OpError, TensorInfo
 
 ROW = TensorInfo((1, 2), "float32")
 
@@ -28,8 +28,16 @@ def doubler(runs=None, **options):
     return graph_of(double, **options)
 
 
-def ops_of(model, values):
-    return [Op(model, sample(value), user=value) for value in values]
+def accumulator():
+    """A running total, and the `state=` that makes it one."""
+    inputs = [ROW.replace(name="x"), ROW.replace(name="total")]
+    outputs = [ROW.replace(name="y"), ROW.replace(name="next")]
+    graph = Graph.from_function(lambda x, total: (total + x, total + x), inputs, outputs)
+    return graph, {"total": "next"}
+
+
+def ops_of(model, values, **options):
+    return [Op(model, sample(value), user=value, **options) for value in values]
 
 
 def users(ops):
@@ -38,6 +46,29 @@ def users(ops):
 
 def codes(ops):
     return [op.error and op.error.code.name for op in ops]
+
+
+def starts(ops):
+    return [op.started_at for op in ops]
+
+
+def ends(ops):
+    return [op.completed_at for op in ops]
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+async def call(model, value=0, *, after=0, **options):
+    """Wait `after` seconds and `infer`. Returns the error code's name or None, and the time."""
+    await asyncio.sleep(after)
+    try:
+        (output,) = await model.infer(sample(value), **options)
+    except OpError as error:
+        return error.code.name, now()
+    assert output.tolist() == sample(2 * value).tolist()
+    return None, now()
 
 
 async def run_all(qp, ops):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from mldev import harness
 from mldev.harness import ClosedLoop, Poisson, Replay
 from mldev.timing import Linear
 from support.scenarios import run, simple
@@ -84,3 +85,54 @@ def test_every_figure_follows_lindleys_recursion():
     assert stream.mean_latency_series[10] == pytest.approx(in_tenth.mean())
     assert stream.max_latency_series[10] == pytest.approx(in_tenth.max())
     assert stream.max_latency_series[-1] is None
+
+
+def test_waits_of_two_priorities_follow_cobhams_formula():
+    rates, services = np.array([250, 200]), np.array([1e-3, 2e-3])
+    scenario = harness.Scenario(
+        duration=600,
+        device=harness.DeviceSpec(queue_pairs=2, priorities=[1, 0]),
+        models=[
+            harness.ModelSpec(name=name, max_batches=1, timing=Linear(service))
+            for name, service in zip("ab", services, strict=True)
+        ],
+        streams=[
+            harness.Stream(model=name, queue_pair=index, arrivals=Poisson(rates[index]))
+            for index, name in enumerate("ab")
+        ],
+    )
+    residual, (urgent, both) = rates @ services**2 / 2, np.cumsum(rates * services)
+    expected = residual / (1 - urgent), residual / ((1 - urgent) * (1 - both))
+    waits = [stream.queue_wait.mean for stream in run(scenario).streams]
+    assert waits == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(("buckets", "counted"), [(None, [2, 10, 60]), ([16, 32], [16, 16, 60])])
+def test_the_wait_of_drawn_lengths_follows_pollaczek_khinchine(buckets, counted):
+    services = 2e-4 + 5e-5 * np.array(counted)
+    rate, timing = 0.5 / services.mean(), Linear(2e-4, per_unit=5e-5)
+    scenario = simple(Poisson(rate), 250_000 / rate, timing, length=[2, 10, 60], buckets=buckets)
+    expected = rate * (services**2).mean() / (2 * (1 - 0.5))
+    total = run(scenario).total
+    assert total.queue_wait.mean == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("stages", "engines"),
+    [((6e-4, 1e-3, 2e-4), 1), ((1.2e-3, 1e-3, 1.3e-3), 1), ((6e-4, 2.5e-3, 9e-4), 2)],
+)
+def test_a_card_with_links_is_three_queues_in_a_row(stages, engines):
+    arrivals = leaving = np.cumsum(np.random.default_rng(5).exponential(1 / 700, 7000)).round(9)
+    for service, servers in zip(stages, (1, engines, 1), strict=True):
+        free = [0.0] * servers
+        for ready in leaving:
+            free.append(max(free[-servers], ready) + service)
+        leaving = np.array(free[servers:])
+    inbound, compute, outbound = map(Linear, stages)
+    links = {"transfer_in": inbound, "transfer_out": outbound}
+    total = run(simple(Replay(arrivals), 11, compute, engines=engines, **links)).total
+    latencies = leaving - arrivals
+    assert total.completed == arrivals.size
+    assert total.latency.mean == pytest.approx(latencies.mean())
+    assert total.latency.max == pytest.approx(latencies.max())
+    assert total.latency.p99 == pytest.approx(np.quantile(latencies, 0.99), rel=0.005)
