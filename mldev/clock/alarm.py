@@ -29,7 +29,7 @@ class Alarm:
         elif punctual and self._start_thread():
             self._settings.put(when)
         else:
-            self._timer = self._clock.call_at(when, self._ring)
+            self._timer = self._clock.call_near(when, self._ring)
 
     def cancel(self) -> None:
         if self._timer is not None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextvars import Context
+from typing import TypeAlias
 
 from mldev.clock.virtual import VirtualLoop
 
@@ -28,8 +29,33 @@ class Clock:
         ns += self._offset
         return (ns - ns % self._tick) / 1e9
 
-    def call_at(self, when: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
+    def call_at(self, when: int, callback: Callable[[], object]) -> "Timer":
         if self.virtual:
             return self.virtual.call_at_ns(when, callback)
+        return _RealTimer(self, when, callback)
+
+    def call_near(self, when: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
+        """On the real loop's own timer, which may fire as much as a tick of its clock early."""
         delay = max(when - self.now(), self._tick) / 1e9
         return self.loop.call_later(delay, callback, context=Context())
+
+
+class _RealTimer:
+    """Sets the loop's timer again for as long as that fires early."""
+
+    def __init__(self, clock: Clock, when: int, callback: Callable[[], object]) -> None:
+        self._clock, self._when, self._callback = clock, when, callback
+        self._handle = clock.call_near(when, self._fire)
+
+    def _fire(self) -> None:
+        if self._clock.now() < self._when:
+            self._handle = self._clock.call_near(self._when, self._fire)
+        else:
+            self.cancel()  # The handle leads back here, which would be a cycle.
+            self._callback()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+
+Timer: TypeAlias = asyncio.TimerHandle | _RealTimer
