@@ -2,14 +2,18 @@
 
 import asyncio
 import contextvars
+import math
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 _ANYIO = "anyio"
+
+Caller: TypeAlias = tuple[Any, object]
+"""An executor, and a token for one of its calls or, for anyio, one of its threads."""
 
 
 class ThreadCalls:
@@ -19,36 +23,36 @@ class ThreadCalls:
     """
 
     def __init__(self) -> None:
-        self._calls = Counter[Any]()  # Unfinished ones, by executor.
-        self._tasks = Counter[tuple[Any, int]]()  # Unfinished ones, by executor and thread.
+        self._calls = Counter[Caller]()  # Those that are still awaited.
+        self._tasks = Counter[Caller]()  # Unfinished ones, by whoever started them.
         self._local = threading.local()
-        self._caller: tuple[Any, int] | None = None  # Whose callback the loop is running.
+        self._caller: Caller | None = None  # Whose callback the loop is running.
         self._anyio_limiter: Any = None
 
-    def add(self, executor: Any, future: asyncio.Future[Any]) -> None:
-        _count_until_done(self._calls, executor, future)
+    def add(self, caller: Caller, future: asyncio.Future[Any]) -> None:
+        _count_until_done(self._calls, caller, future)
 
-    def marked(self, executor: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, which also tells `traced` whose thread it runs on."""
-        if not isinstance(executor, ThreadPoolExecutor):
+    def marked(self, caller: Caller, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which also tells `traced` whose call it is."""
+        if not isinstance(caller[0], ThreadPoolExecutor):
             return function
 
         def call(*args: Any) -> Any:
-            self._local.executor = executor
+            self._local.caller = caller
             try:
                 return function(*args)
             finally:
-                self._local.executor = None
+                self._local.caller = None
 
         return call
 
     def traced(self, callback: Callable[..., object]) -> Callable[..., object]:
         """`callback`, which the present thread gives the loop, and whose tasks count as its own."""
         is_anyios = type(threading.current_thread()).__module__.startswith(_ANYIO)
-        executor = _ANYIO if is_anyios else getattr(self._local, "executor", None)
-        if executor is None:
+        anyios = _ANYIO, threading.get_ident()
+        caller = anyios if is_anyios else getattr(self._local, "caller", None)
+        if caller is None:
             return callback
-        caller = executor, threading.get_ident()
 
         def call(*args: Any) -> None:
             self._caller = caller
@@ -70,10 +74,10 @@ class ThreadCalls:
         if not (anyio_calls or self._calls):
             return False
         waiting = Counter(executor for executor, _ in self._tasks)
-        # Calls beyond a pool's threads only wait for one.
+        # Once all of a pool's threads wait for the loop, its other calls only wait for a thread.
         return anyio_calls > waiting[_ANYIO] or any(
-            min(calls, getattr(executor, "_max_workers", calls)) > waiting[executor]
-            for executor, calls in self._calls.items()
+            waiting[executor] < getattr(executor, "_max_workers", math.inf)
+            for executor, _ in self._calls.keys() - self._tasks.keys()
         )
 
 

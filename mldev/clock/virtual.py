@@ -143,9 +143,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if executor is None:
             self._check_default_executor()  # type: ignore[attr-defined]
             executor = self._default_executor = self._default_executor or ThreadPoolExecutor()
-        marked: Any = self._thread_calls.marked(executor, func)
+        caller = executor, object()
+        marked: Any = self._thread_calls.marked(caller, func)
         future: asyncio.Future[T] = super().run_in_executor(executor, marked, *args)
-        self._thread_calls.add(executor, future)
+        self._thread_calls.add(caller, future)
         future.add_done_callback(lambda _: self.note_progress())
         return future
 
@@ -165,7 +166,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     async def shutdown_default_executor(self, *args: Any, **kwargs: Any) -> None:
         over = self.create_future()
-        self._thread_calls.add(None, over)
+        self._thread_calls.add((None, over), over)
         try:
             await super().shutdown_default_executor(*args, **kwargs)
         finally:
