@@ -1,6 +1,7 @@
 """The engines that compute in this process: on the loop, in a task, or on a thread."""
 
 import asyncio
+from contextvars import Context
 from functools import partial
 
 from mldev.clock.nanoseconds import Clock
@@ -31,7 +32,7 @@ class InlineEngine:
         self._program, self._clock = program, clock
 
     def start(self, job: Job, order: Order) -> Interrupt | None:
-        order.deliver(self._program.compute(job, self._clock.now))
+        order.deliver(Context().run(self._program.compute, job, self._clock.now))
         return None
 
     def close(self) -> None:
