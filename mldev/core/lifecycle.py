@@ -42,7 +42,6 @@ DEVICE_CALLS: dict[str, dict[DeviceState, DeviceState]] = {
         _D.FAULTED: _D.STARTED,
     },
     "close": {_D.STOPPED: _D.CLOSED, _D.FAULTED: _D.CLOSED, _D.CLOSED: _D.CLOSED},
-    "enqueue": {_D.STARTED: _D.STARTED},
     "wait for ops": {_D.STARTED: _D.STARTED, _D.STOPPING: _D.STOPPING},
     "load": _OPEN,
     "inject": _OPEN,

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from contextvars import Context
+from contextvars import Context, ContextVar
 from errno import EINVAL
 from typing import Any
 
@@ -18,13 +18,16 @@ from mldev.core.runs import Run
 from mldev.core.scheduler import Scheduler
 from mldev.device.crew import Crew
 from mldev.device.polling import Poller
-from mldev.device.waiters import Waiters
+from mldev.device.waiters import Admission, Waiters
 from mldev.engines.threads import Threads
 from mldev.errors import ErrorCode, StateError
 
 _running_loop = asyncio._get_running_loop
 _STARTED = DeviceState.STARTED
 _CANCELLED = Problem(ErrorCode.FLUSHED, "its caller was cancelled")
+
+current_run: ContextVar[Run | None] = ContextVar("mldev.run", default=None)
+"""The run whose function the present code, or the code that started its task, is a part of."""
 
 
 class Driver:
@@ -145,7 +148,26 @@ class Driver:
         return next_state(DEVICE_CALLS, self.scheduler.state, call, self.name)
 
     def accepts_ops(self) -> bool:
-        return self.scheduler.state is _STARTED
+        """From the present caller. A stop finishes accepted ops, so their functions may go on."""
+        return self.scheduler.state is _STARTED or (
+            self.scheduler.state is DeviceState.STOPPING and current_run.get() in self.leases
+        )
+
+    def enter_to_enqueue(self) -> int:
+        """`enter`, and raise unless the device `accepts_ops`."""
+        now = self.enter()
+        if not self.accepts_ops():
+            raise self.cannot_enqueue()
+        return now
+
+    async def wait_for_room(self, admission: Admission, count: int, until: int | None) -> None:
+        """A stop turns all waiters away, and those whose ops it still accepts line up again."""
+        try:
+            await admission.wait(self.clock, count, until)
+        except StateError:
+            if self.scheduler.state is _STARTED or not self.accepts_ops():
+                raise
+            await admission.wait(self.clock, count, until)
 
     def cannot_enqueue(self) -> StateError:
         return refusal(self.scheduler.state, "enqueue", self.name)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from mldev.core.job import Job
 from mldev.core.runs import Run
-from mldev.device.driver import Driver
+from mldev.device.driver import Driver, current_run
 from mldev.device.waiters import Waiters, resolve
 from mldev.engines.base import Interrupt
 from mldev.engines.program import Outcome
@@ -66,6 +66,7 @@ class Lease:
     def context(self) -> Context:
         context = Context()
         context.run(current_lease.set, self)
+        context.run(current_run.set, self._run)
         return context
 
     def deliver(self, outcome: Outcome) -> None:

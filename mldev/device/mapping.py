@@ -10,6 +10,7 @@ from collections.abc import (
     Iterable,
     Iterator,
 )
+from contextvars import copy_context
 from itertools import islice
 
 from mldev.core.op import Op, Outlet
@@ -83,14 +84,18 @@ class Mapping:
 
     async def run(self, source: Iterable[Op] | AsyncIterable[Op]) -> AsyncGenerator[Op, None]:
         driver, ended, let_go = self._driver, self._ended, self._outlet.let_go
-        driver.require("enqueue")
+        driver.enter_to_enqueue()
         require_configured(self._queue)
         ahead = self._ahead = ReadAhead(self._queue.size, len(driver.scheduler.engines.all))
         items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
         feeder = driver.spawn(self._feed_and_close(items), f"mldev map on {self._queue.name}")
         feeder.add_done_callback(lambda _: self._caller_wait.wake())
 
+        caller = copy_context()
+
         def on_stop() -> None:
+            if caller.run(driver.accepts_ops):
+                return
             if isinstance(items, AsyncIterator) and feeder.cancel():  # It may be idle for ever.
                 self._interruption = driver.cannot_enqueue()
             self._feeder_wait.wake()
@@ -185,10 +190,8 @@ class Mapping:
         try:
             while burst.ops:
                 if driver.accepts_ops() and not admission.room:
-                    await admission.wait(driver.clock, 1)
-                now = driver.catch_up()
-                if not driver.accepts_ops():
-                    raise driver.cannot_enqueue()
+                    await driver.wait_for_room(admission, 1, None)
+                now = driver.enter_to_enqueue()
                 count = min(self._queue.room() - admission.reserved, len(burst.ops))
                 self._ahead.note_accepted(count)
                 burst.submit(count, now)

@@ -1,0 +1,202 @@
+"""Functions that call a model of their own device."""
+
+import asyncio
+
+import pytest
+
+import mldev
+from mldev import Device, Op, OpError
+from mldev.faults import Hang
+from mldev.timing import Linear
+from support.functions import call, doubler, graph_of, now, sample, settle
+
+virtual = pytest.mark.mldev_virtual
+
+
+async def by_infer(device, inner, rows):
+    return (await inner.infer(rows))[0]
+
+
+async def by_many_at_once(device, inner, rows):
+    """More than the queue holds."""
+    return (await asyncio.gather(*(inner.infer(rows) for _ in range(5))))[0][0]
+
+
+async def by_burst(device, inner, rows):
+    (qp,) = device.queue_pairs
+    await qp.enqueue_burst([Op(inner, rows)])
+    return (await qp.dequeue_burst(1))[0].outputs[0]
+
+
+async def by_map(device, inner, rows):
+    ops = (Op(inner, rows) for _ in range(5))
+    return [op.outputs[0] async for op in device.queue_pairs[0].map(ops)][-1]
+
+
+async def by_map_of_answers(device, inner, rows):
+    """The source of the map calls the device too."""
+
+    async def source():
+        yield Op(inner, await by_infer(device, inner, rows) / 2)
+
+    return [op.outputs[0] async for op in device.queue_pairs[0].map(source())][-1]
+
+
+async def by_polling(device, inner, rows):
+    (qp,) = device.queue_pairs
+    qp.enqueue_burst_nowait([Op(inner, rows)])
+    while not (ops := qp.dequeue_burst_nowait(1)):
+        await device.poll()
+    return ops[0].outputs[0]
+
+
+WAYS = pytest.mark.parametrize(
+    "way", [by_infer, by_many_at_once, by_burst, by_map, by_map_of_answers, by_polling]
+)
+
+
+async def deploy_outer(device, inner, way=by_infer, concurrent=False, **options):
+    async def outer(rows):
+        return await way(device, inner, rows)
+
+    return await device.deploy(graph_of(outer, concurrent=concurrent), **options)
+
+
+async def answers(model, count=4):
+    async with asyncio.timeout(5):
+        return [code for code, _ in await asyncio.gather(*(call(model, i) for i in range(count)))]
+
+
+@WAYS
+@pytest.mark.parametrize("timing", [None, Linear(1e-3)], ids=["untimed", "timed"])
+async def test_an_async_function_gets_its_answer_on_one_engine(way, timing):
+    async with Device(queue_size=2, timing=timing) as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), way)
+        assert await answers(outer) == [None] * 4
+
+
+@WAYS
+def test_so_does_a_blocking_function_from_its_thread(way):
+    async def main():
+        def outer(rows):
+            return asyncio.run_coroutine_threadsafe(way(device, inner, rows), loop).result(5)
+
+        loop = asyncio.get_running_loop()
+        async with Device(queue_size=2) as device:
+            inner = await device.deploy(doubler())
+            return await answers(await device.deploy(graph_of(outer)))
+
+    assert asyncio.run(main()) == [None] * 4
+
+
+async def test_calls_nest_deeply_among_concurrent_runs_pinned_to_one_engine():
+    async with Device(engines=2, queue_size=2) as device:
+        model = await device.deploy(doubler(), pin=[1])
+        for _ in range(4):
+            model = await deploy_outer(device, model, concurrent=True, pin=[1])
+        assert await answers(model, 8) == [None] * 8
+
+
+@virtual
+async def test_a_run_takes_an_engine_back_before_it_goes_on_and_before_any_new_run():
+    resumed = []
+
+    async def pause_after(device, inner, rows):
+        result = await by_infer(device, inner, rows)
+        resumed.append(now())
+        await asyncio.sleep(10)
+        return result
+
+    async with Device() as device:
+        inner, other = [await device.deploy(doubler(), timing=Linear(t)) for t in (1.0, 3.0)]
+        outer = await deploy_outer(device, inner, pause_after)
+        calls = call(outer), call(other, after=0.5), call(other, after=0.5)
+        assert await asyncio.gather(*calls) == [(None, 14), (None, 4), (None, 17)]
+    assert resumed == [4]
+
+
+@virtual
+@pytest.mark.parametrize("moment", [0.5, 2], ids=["awaiting the op", "awaiting an engine"])
+@pytest.mark.parametrize("how", ["timeout", "cancel", "reset"])
+async def test_a_run_that_ends_while_its_engine_is_lent_loses_no_engine(how, moment):
+    async with Device() as device:
+        inner, other = [await device.deploy(doubler(), timing=Linear(t)) for t in (1.0, 3.0)]
+        outer = await deploy_outer(device, inner)
+        first = asyncio.create_task(call(outer, timeout=moment if how == "timeout" else None))
+        second = asyncio.create_task(call(other, after=0.25))
+        await asyncio.sleep(moment)
+        if how == "cancel":
+            first.cancel()
+        elif how == "reset":
+            await device.reset()
+        await asyncio.wait([first, second])
+        await asyncio.sleep(10 - now())
+        assert first.cancelled() or first.result()[1] == moment
+        assert await asyncio.gather(call(other), call(outer)) == [(None, 13), (None, 14)]
+        assert outer.stats().stuck == 0
+
+
+@virtual
+async def test_the_error_of_the_inner_op_is_the_cause_of_the_outer_ones():
+    async with Device() as device:
+        outer = await deploy_outer(device, await device.load(doubler()))
+        with pytest.raises(OpError) as raised:
+            await outer.infer(sample(0))
+    assert raised.value.code is mldev.ErrorCode.KERNEL_FAILED
+    assert raised.value.__cause__.code is mldev.ErrorCode.MODEL_NOT_STARTED
+
+
+@virtual
+async def test_a_task_that_outlives_its_function_holds_and_frees_no_engine():
+    left = []
+
+    async def leave_a_task(device, inner, rows):
+        left.append(asyncio.gather(call(inner), call(inner, after=5)))
+        await settle()
+        return rows * 2
+
+    async with Device() as device:
+        inner = await device.deploy(doubler(), timing=Linear(2.0))
+        assert await call(await deploy_outer(device, inner, leave_a_task)) == (None, 0)
+        assert await call(inner, after=4) == (None, 6)
+        assert await left[0] == [(None, 2), (None, 8)]
+
+
+@virtual
+@WAYS
+async def test_a_draining_stop_finishes_ops_whose_functions_call_the_device(way):
+    async with Device(timing=Linear(1.0), queue_size=3) as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), way)
+        calls = asyncio.gather(*(call(outer) for _ in range(3)))
+        await asyncio.sleep(0.5)
+    assert [code for code, _ in await calls] == [None] * 3
+
+
+@virtual
+async def test_a_task_that_outlives_its_function_cannot_hold_a_stop_up():
+    left = []
+
+    async def keep_calling(inner):
+        while True:
+            await call(inner)
+
+    async def leave_a_task(device, inner, rows):
+        left.append(asyncio.create_task(keep_calling(inner)))
+        return rows * 2
+
+    async with Device() as device:
+        inner = await device.deploy(doubler(), timing=Linear(2.0))
+        await call(await deploy_outer(device, inner, leave_a_task))
+        await asyncio.sleep(3)
+    assert (now(), type(left[0].exception())) == (4, mldev.StateError)
+
+
+@virtual
+@pytest.mark.parametrize("engines", [1, 2])
+async def test_a_stop_does_not_wait_for_a_hang_of_the_inner_op(engines):
+    async with Device(engines=engines, faults=[Hang(model="inner")]) as device:
+        outer = await deploy_outer(device, await device.deploy(doubler(), name="inner"))
+        calling = asyncio.create_task(call(outer))
+        await asyncio.sleep(1)
+        await device.stop()
+        assert (await calling)[1] == 1
