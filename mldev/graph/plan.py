@@ -11,12 +11,11 @@ from mldev.descriptors.rules import BuiltinQueueDescriptor, fits_generated_code
 from mldev.graph.assembler import runs_user_code
 from mldev.graph.network import Network, Workload
 from mldev.kernels.jit.memory import Arena
-from mldev.kernels.jit.view import View
+from mldev.kernels.jit.view import Program, View
 from mldev.tensor import Array
 
 if TYPE_CHECKING:
     from mldev.kernels.jit.executable import Executable
-    from mldev.kernels.jit.program import Program
 
 # Between NumPy kernels, samples go through the network in sub-batches whose largest tensor has
 # about this size. More would fall out of the last cache; fewer would make NumPy's loops short.
@@ -106,7 +105,7 @@ class Plan:
     ) -> "Executable":
         from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
 
-        def run_on_views(program: "Program", sources: Sequence[View]) -> list[View]:
+        def run_on_views(program: Program, sources: Sequence[View]) -> list[View]:
             views: dict[int, Any] = dict(zip(inputs, sources, strict=True))
 
             def read(index: int) -> View:

@@ -32,6 +32,7 @@ PROCESSORS = {
         "x86-64-v3": ["avx2", "fma"],
         "x86-64-v4": ["avx512bw"],
         "alderlake": ["avx2", "avxvnni"],
+        "haswell": ["avx2", "avx512vl", "avx512vnni"],  # Alder Lake's kernels, for other CPUs.
     },
     "aarch64": {"cortex-a53": []},
 }.get(platform.machine(), {})

@@ -1,6 +1,12 @@
 """Kernels that are generated for this CPU, from Python, through llvmlite.
 
 At load, a layer's function runs once on `View`s in place of arrays. Each step that computes or
-moves data adds a call of one of three kernels to a `Program`, which later runs them all without
-the GIL. `view` and `formula` never import llvmlite, so any module may import those two.
+moves data becomes a call of one of a few kernels, and an `Executable` later runs them all without
+the GIL. From the top down:
+
+- `view`, `formula`, `multipliers`, `cpu`, `memory`: what layers use. They do not import llvmlite.
+- `executable`, `recorder`, `matrices`: from views to calls, and from calls to a function of arrays.
+- `calls`: how a kernel gets its operands, and the one check that keeps it within them.
+- `elementwise`, `products`: the kernels.
+- `value`, `compiler`: Python operators that write vector code, and its compilation.
 """

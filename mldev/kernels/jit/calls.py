@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from mldev.errors import ValidationError
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.formula import Formula, Step
+from mldev.kernels.jit.formula import Formula, Step, Trace
 from mldev.kernels.jit.value import Address, Value, where, write_ufunc
 from mldev.kernels.jit.view import Axis, Buffer, View, merged
 from mldev.tensor import Array
@@ -49,7 +49,7 @@ class Kernel:
         self.write(Arguments(self, Address.of(record), arena, samples))
 
     def layouts(self) -> list[tuple[str, ...]]:
-        """The axes of each operand."""
+        """The axes of each operand. The first is the target."""
         raise NotImplementedError
 
     def write(self, arguments: "Arguments") -> None:
@@ -65,15 +65,11 @@ class Call:
     """A kernel with operands that it cannot overrun. The samples multiply the axis `per_sample`."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        operands: Sequence[Operand],
-        per_sample: str,
-        numbers: Sequence[Array],
-        tables: Sequence[Buffer],
+        self, kernel: Kernel, operands: Sequence[Operand], per_sample: str, trace: Trace
     ) -> None:
-        self.kernel, self.operands, self.tables = kernel, operands, tables
-        self._per_sample, self._numbers = per_sample, numbers
+        self.kernel, self.operands, self.target = kernel, operands, operands[0].view
+        self.tables = [Buffer(table.nbytes, table) for table in trace.tables]
+        self._per_sample, self._numbers = per_sample, trace.numbers
         self._lengths: dict[str, int] = {}
         for operand, layout in zip(operands, kernel.layouts(), strict=True):
             self._check_reach(operand, layout)

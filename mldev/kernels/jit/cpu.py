@@ -5,7 +5,6 @@ import platform
 from typing import Any
 
 import attrs
-import llvmlite.binding as llvm
 import numpy as np
 
 from mldev.kernels.jit import multipliers
@@ -38,7 +37,7 @@ class Cpu:
     @property
     def byte_multiplier(self) -> Multiplier | None:
         """One for bytes that never saturates, if there is one."""
-        if self.has("avx512vnni") or self.has("avxvnni"):
+        if (self.has("avx512vnni") and self.has("avx512vl")) or self.has("avxvnni"):
             return multipliers.X86_BYTES
         return multipliers.ARM_BYTES if self.has("dotprod") else None
 
@@ -50,6 +49,8 @@ class Cpu:
 @functools.cache
 def host() -> Cpu:
     """The processor that runs this process."""
+    import llvmlite.binding as llvm  # Only native models pay for LLVM.
+
     try:
         features = llvm.get_host_cpu_features().flatten().split(",")
     except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.

@@ -11,9 +11,9 @@ import numpy as np
 from mldev.kernels.jit import memory
 from mldev.kernels.jit.calls import WORD, Fields, offsets
 from mldev.kernels.jit.compiler import compiled
-from mldev.kernels.jit.program import Program
+from mldev.kernels.jit.recorder import Recorder
 from mldev.kernels.jit.value import Address, Value, loop
-from mldev.kernels.jit.view import Axis, Buffer, View
+from mldev.kernels.jit.view import Axis, Buffer, Program, View
 from mldev.tensor import Array, TensorInfo
 
 # Samples go through the kernels in groups whose largest buffer has about this size. More would
@@ -65,7 +65,7 @@ def _run(script: Value, arguments: Value, samples: Value) -> None:
 class _Script:
     """The memory that tells `_run` what to do."""
 
-    def __init__(self, program: Program, ports: Sequence[Buffer], nb_inputs: int) -> None:
+    def __init__(self, program: Recorder, ports: Sequence[Buffer], nb_inputs: int) -> None:
         self._kept: list[Array] = []
         self._address = 0
         used = [
@@ -133,7 +133,7 @@ class Executable:
         inputs: Sequence[TensorInfo],
         arena: memory.Arena | None = None,
     ) -> None:
-        program = Program()
+        program = Recorder()
         sources = [program.empty((1, *info.shape), info.dtype) for info in inputs]
         results = function(program, sources)
         self.only_makes_views = not program.calls

@@ -94,7 +94,8 @@ class Products(Kernel):
         blocks, (sums_type, *column_types) = arguments.lengths["block"], self.dtypes("operand")
         steps, pixels = arguments.lengths["step"], [source.at(row=row) for row in rows]
         if self.has_excess:
-            narrow, zeros = attrs.evolve(self, width=NARROWEST_BLOCK), Value.of(0, sums_type, 4)
+            narrow = attrs.evolve(self, width=NARROWEST_BLOCK)
+            zeros = Value.of(0, sums_type, NARROWEST_BLOCK)
             excesses = [sums.pick([0]) for sums in narrow.sums(steps, pixels, columns.pop(), zeros)]
         with loop(blocks) as blocks_done:
             block = blocks - 1 - blocks_done

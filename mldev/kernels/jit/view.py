@@ -8,16 +8,15 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mldev.kernels.jit.cpu import Cpu
+from mldev.kernels.jit.multipliers import Sums
 from mldev.tensor import Array
-
-if TYPE_CHECKING:
-    from mldev.kernels.jit.program import Program
 
 SLACK = 256
 """Unused bytes after every buffer. No load or store is wider, so one may start at any element."""
@@ -67,6 +66,45 @@ def packed(shape: Sequence[int], itemsize: int) -> tuple[Axis, ...]:
     return tuple(map(Axis, reversed(shape), strides))[::-1]
 
 
+class Program(Protocol):
+    """Makes views, and computes on them. Wherever it reads a view, an array may be a constant."""
+
+    cpu: Cpu
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> "View":
+        """Room for each sample. `shape` includes the axis of samples."""
+
+    def view(self, value: "View | Array") -> "View":
+        """An array as a constant that all samples share. Its axis 0 stands for them."""
+
+    def copy(self, value: Any, target: "View") -> None:
+        """`target[...] = value`, for a value of the target's type or a number."""
+
+    def map(
+        self, function: Callable[..., Any], operands: Sequence[Any], target: "View | None" = None
+    ) -> "View":
+        """An elementwise function of the operands, in `target` or else in a new buffer."""
+
+    def fold(
+        self,
+        ufunc: np.ufunc,
+        initial: np.generic,
+        axes: Sequence[int],
+        terms: Callable[..., Any],
+        operands: Sequence[Any],
+    ) -> "View":
+        """What the function `fold` does for views."""
+
+    def sum_products(self, sums: Sums, inputs: "View", weights: Any, nb_batch_axes: int) -> "View":
+        """`y[*batch, *row, output] = sum(inputs[*batch, *row, *k] * weights[*batch, output, *k])`
+
+        The batch axes of the weights broadcast to those of the inputs.
+        """
+
+    def sum_channel_products(self, sums: Sums, windows: "View", weights: Any) -> "View":
+        """`y[*pixel, channel] = sum(windows[*pixel, *tap, channel] * weights[*tap, channel])`"""
+
+
 @attrs.frozen(eq=False)
 class View:
     """Elements of a buffer, from byte `start` on, with the part of NumPy's interface that moves.
@@ -75,7 +113,7 @@ class View:
     `axes` are the others.
     """
 
-    program: "Program"
+    program: Program
     buffer: Buffer
     dtype: np.dtype[Any]
     axes: tuple[Axis, ...]

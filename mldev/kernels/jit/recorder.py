@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mldev.kernels.jit import cpu, matrices
-from mldev.kernels.jit.calls import Call, Kernel, Operand
+from mldev.kernels.jit.calls import Call, Operand
 from mldev.kernels.jit.elementwise import Fold, Map
 from mldev.kernels.jit.formula import Trace
 from mldev.kernels.jit.multipliers import Sums
@@ -18,29 +18,27 @@ _Columns = tuple[Axis, ...]
 """One axis of each operand."""
 
 
-class Program:
-    """Makes views, and keeps a checked call for each computation on them."""
+class Recorder:
+    """The `Program` that keeps a checked call for each computation."""
 
     def __init__(self) -> None:
         self.cpu = cpu.host()
         self.calls: list[Call] = []
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> View:
-        """Room for each sample. `shape` includes the axis of samples."""
         item = np.dtype(dtype)
         axes = packed(shape[1:], item.itemsize)
         size = axes[0].length * axes[0].stride if axes else item.itemsize
         return View(self, Buffer(size), item, axes)
 
     def view(self, value: View | Array) -> View:
-        """An array as a constant that all samples share. Its axis 0 stands for them."""
         if isinstance(value, View):
             return value
         array = np.asarray(value)
         axes = packed(array.shape[1:], array.itemsize)
         return View(self, Buffer(array.nbytes, array), array.dtype, axes)
 
-    def broadcast(self, operands: Sequence[Any], shape: Sequence[int] = (1,)) -> list[View]:
+    def _broadcast(self, operands: Sequence[Any], shape: Sequence[int] = (1,)) -> list[View]:
         """Views and arrays as views of one shape. Arrays line up with their last axes."""
         shape = np.broadcast_shapes(shape, *[operand.shape for operand in operands])
         return [
@@ -50,16 +48,9 @@ class Program:
             for one in operands
         ]
 
-    def add(
-        self, kernel: Kernel, operands: Sequence[Operand], per_sample: str, trace: Trace
-    ) -> None:
-        tables = [Buffer(table.nbytes, table) for table in trace.tables]
-        self.calls.append(Call(kernel, operands, per_sample, trace.numbers, tables))
-
     def copy(self, value: Any, target: View) -> None:
-        """`target[...] = value`, for a value of the target's type or a number."""
         source = value if isinstance(value, View) else np.asarray(value, target.dtype)
-        (source,) = self.broadcast([source], target.shape)
+        (source,) = self._broadcast([source], target.shape)
         # All types share the code for bytes, or else that for their size.
         pair, size = [target, source], target.itemsize
         if all(axis.stride == size for axis in _axes(pair)[-1]):
@@ -71,9 +62,8 @@ class Program:
     def map(
         self, function: Callable[..., Any], operands: Sequence[Any], target: View | None = None
     ) -> View:
-        """An elementwise function of views and constants, in `target` or else in a new buffer."""
         trace = Trace(function, [operand.dtype for operand in operands])
-        sources = self.broadcast([*operands, *trace.arrays], target.shape if target else (1,))
+        sources = self._broadcast([*operands, *trace.arrays], target.shape if target else (1,))
         views = [target or self.empty(sources[0].shape, trace.dtype), *sources]
         *outer, columns = _axes(views)
         lanes, repeated = self._vectors(trace, views, columns)
@@ -81,12 +71,9 @@ class Program:
             view.buffer.sample_stride == axis.length * axis.stride
             for view, axis in zip(views, columns, strict=True)
         )
-        self.add(
-            Map(self.cpu, trace.formula, lanes, repeated[1:]),
-            _operands(views, plane=outer[:-1], row=outer[-1:], column=[columns]),
-            "column" if is_flat else "plane",
-            trace,
-        )
+        kernel = Map(self.cpu, trace.formula, lanes, repeated[1:])
+        grouped = _operands(views, plane=outer[:-1], row=outer[-1:], column=[columns])
+        self.calls.append(Call(kernel, grouped, "column" if is_flat else "plane", trace))
         return views[0]
 
     def fold(
@@ -97,10 +84,9 @@ class Program:
         terms: Callable[..., Any],
         operands: Sequence[Any],
     ) -> View:
-        """What `view.fold` describes."""
         dtypes = [operand.dtype for operand in operands]
         trace = Trace(lambda *values: terms(*values).astype(initial.dtype), dtypes)
-        sources = self.broadcast([*operands, *trace.arrays])
+        sources = self._broadcast([*operands, *trace.arrays])
         shape = sources[0].shape
         result = self.empty([1 if i in axes else n for i, n in enumerate(shape)], trace.dtype)
         views = [result.broadcast_to(shape), *sources]
@@ -110,21 +96,18 @@ class Program:
         along = lanes == 1 or columns[0].length == 1
         if along:
             lanes, repeated = self._vectors(trace, views, cells)
-        self.add(
-            Fold(self.cpu, trace.formula, lanes, repeated[1:], ufunc, initial.item(), along),
-            _operands(views, row=rows, column=[columns], line=lines, cell=[cells]),
-            "row",
-            trace,
-        )
+        kernel = Fold(self.cpu, trace.formula, lanes, repeated[1:], ufunc, initial.item(), along)
+        grouped = _operands(views, row=rows, column=[columns], line=lines, cell=[cells])
+        self.calls.append(Call(kernel, grouped, "row", trace))
         return result
 
     def sum_products(self, sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) -> View:
-        """What `matrices.sum_products` describes."""
-        return matrices.sum_products(self, sums, inputs, weights, nb_batch_axes)
+        self.calls.append(call := matrices.products_call(sums, inputs, weights, nb_batch_axes))
+        return call.target
 
     def sum_channel_products(self, sums: Sums, windows: View, weights: Any) -> View:
-        """What `matrices.sum_channel_products` describes."""
-        return matrices.sum_channel_products(self, sums, windows, weights)
+        self.calls.append(call := matrices.channel_products_call(sums, windows, weights))
+        return call.target.reshape(*windows.shape[: 1 - weights.ndim], -1)
 
     def _vectors(
         self, trace: Trace, views: Sequence[View], axes: _Columns
