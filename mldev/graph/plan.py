@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from mldev.descriptors.rules import BuiltinQueueDescriptor, fits_generated_code
 from mldev.graph.assembler import runs_user_code
 from mldev.graph.network import Network, Workload
 from mldev.kernels.jit.memory import Arena
-from mldev.kernels.jit.view import Program, View
+from mldev.kernels.jit.view import Stretch, View
 from mldev.tensor import Array
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Plan:
         boundary = [network.tensors[index] for index in (*network.inputs, *network.outputs)]
         self._whole: Kernel | None = None
         if all(map(_is_generated, network.workloads)) and all(map(fits_generated_code, boundary)):
-            self._whole = self._stretch(network.workloads, network.inputs, network.outputs)
+            self._whole = self._compile(network.workloads, network.inputs, network.outputs)
             return
         self._steps = list(self._steps_backwards())[::-1]
         computed = [index for workload in network.workloads for index in workload.outputs]
@@ -97,26 +97,26 @@ class Plan:
         read = {index: None for workload in workloads for index in workload.inputs}
         inputs = tuple(i for i in read if i not in written and i not in self._constants)
         outputs = tuple(index for index in written if index in needed)
-        stretch = self._stretch(workloads, inputs, outputs)
-        return None if stretch.only_makes_views else _Step(stretch, inputs, outputs)
+        kernel = self._compile(workloads, inputs, outputs)
+        return None if kernel.only_makes_views else _Step(kernel, inputs, outputs)
 
-    def _stretch(
+    def _compile(
         self, workloads: Sequence[Workload], inputs: Sequence[int], outputs: Sequence[int]
     ) -> "Executable":
         from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
 
-        def run_on_views(program: Program, sources: Sequence[View]) -> list[View]:
+        def run_on_views(stretch: Stretch, sources: Sequence[View]) -> list[View]:
             views: dict[int, Any] = dict(zip(inputs, sources, strict=True))
 
             def read(index: int) -> View:
                 if index not in views:
-                    views[index] = program.view(self._constants[index])
+                    views[index] = stretch.view(self._constants[index])
                 view: View = views[index]
                 return view
 
             for workload in workloads:
-                assert isinstance(workload.descriptor, BuiltinQueueDescriptor)
-                results = workload.descriptor.generate(workload.info)(*map(read, workload.inputs))
+                kernel = cast(BuiltinQueueDescriptor, workload.descriptor).generate(workload.info)
+                results = kernel(*map(read, workload.inputs))
                 views.update(zip(workload.outputs, results, strict=True))
             return list(map(read, outputs))
 

@@ -63,7 +63,7 @@ def _bounded(name: str) -> Operation:
 
     types = QUANTIZED if name in ("relu", "relu6") else EIGHT_BIT
     return Operation(
-        (*FLOAT, *types), lambda x: x.clip(low, high), quantized, traced=(*FLOAT, *types)
+        (*FLOAT, *types), lambda x: x.clip(low, high), quantized, generated=(*FLOAT, *types)
     )
 
 
@@ -80,7 +80,7 @@ def leaky_relu(alpha: float) -> Operation:
         below = operands.to_output(scale * float(slope))
         return operands.on_steps(lambda x: np.where(x >= 0, above(x), below(x)), np.int32)
 
-    return Operation(_ALL, partial(_leak, alpha=slope), quantized, traced=_ALL)
+    return Operation(_ALL, partial(_leak, alpha=slope), quantized, generated=_ALL)
 
 
 def _quantized_prelu(operands: Operands) -> Function:
@@ -91,7 +91,7 @@ def _quantized_prelu(operands: Operands) -> Function:
     )
 
 
-PRELU = Operation(_ALL, _leak, _quantized_prelu, traced=_ALL)
+PRELU = Operation(_ALL, _leak, _quantized_prelu, generated=_ALL)
 
 
 def _hard_swish(x: Array) -> Array:
@@ -229,12 +229,12 @@ ACTIVATIONS = {
     ),
     # There is no int16 GELU: TFLite's table depends on the last bit of the C library's erfc.
     "gelu": Operation(
-        _REAL, partial(_gelu, _GELU_EXACT), partial(sampled, _gelu_by_erfc), traced=FLOAT
+        _REAL, partial(_gelu, _GELU_EXACT), partial(sampled, _gelu_by_erfc), generated=FLOAT
     ),
     "gelu_tanh": Operation(
-        _REAL, partial(_gelu, _GELU_APPROXIMATE), partial(sampled, _gelu_by_tanh), traced=FLOAT
+        _REAL, partial(_gelu, _GELU_APPROXIMATE), partial(sampled, _gelu_by_tanh), generated=FLOAT
     ),
-    "hard_swish": Operation(_REAL, _hard_swish, _quantized_hard_swish, traced=FLOAT),
-    "logistic": Operation((*_REAL, "int16"), _logistic, _quantized_logistic, traced=FLOAT),
+    "hard_swish": Operation(_REAL, _hard_swish, _quantized_hard_swish, generated=FLOAT),
+    "logistic": Operation((*_REAL, "int16"), _logistic, _quantized_logistic, generated=FLOAT),
     "tanh": Operation((*_REAL, "int16"), np.tanh, _quantized_tanh),
 }

@@ -135,27 +135,27 @@ def _comparison(compare: Function, operands: Operands) -> Function:
 _SIGNED = ("int8", "int16", "int32")
 
 ARITHMETIC = {
-    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True, traced=NUMERIC),
+    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True, generated=NUMERIC),
     "sub": Operation(
-        NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True, traced=NUMERIC
+        NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True, generated=NUMERIC
     ),
-    "mul": Operation(NUMERIC, np.multiply, _product, fusible=True, traced=NUMERIC),
+    "mul": Operation(NUMERIC, np.multiply, _product, fusible=True, generated=NUMERIC),
     "div": Operation(
         (*FLOAT, *QUANTIZED, "int32"),
         _divide,
         _quotient,
         fusible=True,
         check=_nonzero_real,
-        traced=FLOAT,
+        generated=FLOAT,
     ),
     # In TFLite only a NaN on the right comes through.
-    "maximum": Operation(NUMERIC, lambda a, b: np.maximum(np.fmax(a, b), b), traced=NUMERIC),
-    "minimum": Operation(NUMERIC, lambda a, b: np.minimum(np.fmin(a, b), b), traced=NUMERIC),
+    "maximum": Operation(NUMERIC, lambda a, b: np.maximum(np.fmax(a, b), b), generated=NUMERIC),
+    "minimum": Operation(NUMERIC, lambda a, b: np.minimum(np.fmin(a, b), b), generated=NUMERIC),
     "squared_difference": Operation(
         (*FLOAT, "int8", "int32"),
         lambda a, b: np.square(a - b),
         _squared_difference,
-        traced=NUMERIC,
+        generated=NUMERIC,
     ),
     "floor_div": Operation((*FLOAT, *_SIGNED), _floor_divide, check=_nonzero_divisor),
     "floor_mod": Operation((*FLOAT, "int8", "int16", *INDEX), np.mod, check=_nonzero_integer),
@@ -170,7 +170,7 @@ SHIFTED_SUMS = {
 
 COMPARISONS: dict[str, Operation] = {
     compare.__name__: Operation(
-        types, compare, partial(_comparison, compare), traced=(*FLOAT, *INDEX)
+        types, compare, partial(_comparison, compare), generated=(*FLOAT, *INDEX)
     )
     for types, functions in (
         ((*NUMERIC, "bool"), (np.equal, np.not_equal)),

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from mldev.kernels.jit.formula import Trace
+from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.view import View
 from mldev.kernels.layout import Function
 from mldev.tensor import Array
@@ -64,9 +64,9 @@ def framed(
     if convert is None:
         is_ready = x.is_packed and not np.any(margins)
         return x if is_ready else cast(View, pad(cast(Array, x), margins, value))
-    dtype = Trace(convert, [one.dtype for one in (x, *others)]).dtype
-    result = x.program.empty((1, *grown(x.shape[1:], margins)), dtype)
-    x.program.map(convert, [x, *others], cast(View, _frame(cast(Array, result), margins, value)))
+    dtype = Recording(convert, [one.dtype for one in (x, *others)]).dtype
+    result = x.stretch.empty((1, *grown(x.shape[1:], margins)), dtype)
+    x.stretch.map(convert, [x, *others], cast(View, _frame(cast(Array, result), margins, value)))
     return result
 
 

@@ -24,17 +24,17 @@ def convolution(
         arithmetic, patches = _patches(formats, layer, down, across)
         by_tap = arithmetic.weights()[..., 0].transpose((0, 2, 3, 1))
         return arithmetic.outputs(
-            x.program.sum_channel_products(arithmetic.sums(), patches, by_tap)
+            x.stretch.sum_channel_products(arithmetic.sums(), patches, by_tap)
         )
 
     shape = (groups, outputs // groups) if groups > 1 else (outputs,)
     layer = Layer(x, weights.reshape(1, *shape, *taps, inputs), bias, shape)
     arithmetic, patches = _patches(formats, layer, down, across)
     if groups == 1:
-        sums = x.program.sum_products(arithmetic.sums(), patches, arithmetic.weights(), 0)
+        sums = x.stretch.sum_products(arithmetic.sums(), patches, arithmetic.weights(), 0)
         return arithmetic.outputs(sums)
     by_group = patches.reshape(*patches.shape[:-1], groups, inputs)
-    sums = x.program.sum_products(
+    sums = x.stretch.sum_products(
         arithmetic.sums(), by_group.transpose((0, 6, 1, 2, 3, 4, 5, 7)), arithmetic.weights(), 1
     )
     return arithmetic.outputs(sums.transpose((0, 2, 3, 4, 1, 5)).reshape(*patches.shape[:4], -1))

@@ -65,8 +65,8 @@ class Operation:
 
     `plain` takes unquantized arrays. `quantized` makes the function of stored values; without it,
     `plain` takes those too. `fusible` ones take a fused activation. `check` makes the function
-    that refuses a last operand outside the domain, if there is a need. For the `traced` types, the
-    function uses only what a formula's terms offer, so it can become generated code.
+    that refuses a last operand outside the domain, if there is a need. For the `generated` types,
+    the function uses only what a formula's terms offer, so it can become machine code.
     """
 
     types: tuple[str, ...]
@@ -74,7 +74,7 @@ class Operation:
     quantized: Callable[[Operands], Function] | None = None
     fusible: bool = False
     check: Callable[[Operands], Callable[[Array], None] | None] | None = None
-    traced: tuple[str, ...] = ()
+    generated: tuple[str, ...] = ()
 
 
 def uses_scales(tensor: TensorInfo) -> bool:
@@ -98,8 +98,8 @@ def refuse_where(outside: Function, message: str) -> Callable[[Array], None]:
 def takes_views(operation: Operation, operands: Operands) -> bool:
     """Whether the kernel that `prepare` makes can be generated."""
     is_checked = operation.check is not None and operation.check(operands) is not None
-    is_traced = operands.inputs[0].dtype.name in operation.traced
-    return not is_checked and (is_traced or _table_input(operation, operands) is not None)
+    is_generated = operands.inputs[0].dtype.name in operation.generated
+    return not is_checked and (is_generated or _table_input(operation, operands) is not None)
 
 
 def prepare(operation: Operation, operands: Operands) -> Function:
@@ -132,7 +132,8 @@ def _table_input(operation: Operation, operands: Operands) -> int | None:
     index, *others = [i for i, x in enumerate(operands.constants) if x is None or x.size > 1] or [0]
     dtype = operands.inputs[index].dtype
     is_worth_it = dtype.itemsize == 1 or (
-        dtype.name not in operation.traced and operands.output.nb_elements >= _WORTH_A_LARGE_TABLE
+        dtype.name not in operation.generated
+        and operands.output.nb_elements >= _WORTH_A_LARGE_TABLE
     )
     return index if is_worth_it and not others else None
 

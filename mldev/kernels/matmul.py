@@ -12,7 +12,7 @@ def matrix_product(formats: Formats, x: View, weights: Values, bias: Values | No
     arithmetic = formats.arithmetic(Layer(x, weights, bias, (*[1] * len(batch), outputs)))
     rows = arithmetic.inputs([(0, 0)] * (x.ndim - 1))
     shape = (*np.broadcast_shapes(x.shape[:-2], weights.shape[:-2]), *x.shape[-2:])
-    sums = x.program.sum_products(
+    sums = x.stretch.sum_products(
         arithmetic.sums(), rows.broadcast_to(shape), arithmetic.weights(), len(batch)
     )
     return arithmetic.outputs(sums)

@@ -22,7 +22,7 @@ def max_pool(
     if activation is None:
         return highest
     low, high = np.array(activation_range(activation, output), x.dtype)
-    return x.program.map(lambda x: x.clip(low, high), [highest])
+    return x.stretch.map(lambda x: x.clip(low, high), [highest])
 
 
 def average_pool(
@@ -31,7 +31,7 @@ def average_pool(
     zero = sum_type(x.dtype, min(down.taps, down.size) * min(across.taps, across.size)).type(0)
     counts: Any = np.array(down.taps * across.taps, np.float64)
     if any(down.margins + across.margins):
-        ones = x.program.view(np.ones(1, np.int32)).broadcast_to((1, 1, down.size, across.size, 1))
+        ones = x.stretch.view(np.ones(1, np.int32)).broadcast_to((1, 1, down.size, across.size, 1))
         counts = _pool(np.add, np.int32(0), ones, down, across)
     # In float64, no quotient of integers is rounded onto a tie that it does not lie on.
     real = np.float32 if x.dtype.kind == "f" else np.float64
@@ -43,7 +43,7 @@ def average_pool(
             return quotient.clip(low, high)
         return round_away(quotient).clip(low, high).astype(np.int32).astype(output.dtype)
 
-    return x.program.map(mean, [_pool(np.add, zero, x, down, across), counts])
+    return x.stretch.map(mean, [_pool(np.add, zero, x, down, across), counts])
 
 
 def _pool(ufunc: np.ufunc, initial: Any, x: View, down: Slide, across: Slide) -> View:

@@ -79,13 +79,15 @@ def _not_negative(operands: Operands) -> Callable[[Array], None] | None:
 _REAL = (*FLOAT, "int8", "int16")
 
 UNARY = {
-    "abs": Operation((*_REAL, "int32"), np.abs, _abs, traced=FLOAT),
-    "neg": Operation((*_REAL, *INDEX), np.negative, traced=FLOAT),
+    "abs": Operation((*_REAL, "int32"), np.abs, _abs, generated=FLOAT),
+    "neg": Operation((*_REAL, *INDEX), np.negative, generated=FLOAT),
     "sign": Operation((*FLOAT, "int32"), np.sign),
-    "square": Operation(FLOAT, np.square, traced=FLOAT),
-    "sqrt": Operation(_REAL, np.sqrt, _sqrt, check=_not_negative, traced=FLOAT),
-    "rsqrt": Operation(_REAL, lambda x: 1 / np.sqrt(x), _rsqrt, check=_not_negative, traced=FLOAT),
-    "exp": Operation(_REAL, np.exp, partial(sampled, precisely(np.exp)), traced=FLOAT),
+    "square": Operation(FLOAT, np.square, generated=FLOAT),
+    "sqrt": Operation(_REAL, np.sqrt, _sqrt, check=_not_negative, generated=FLOAT),
+    "rsqrt": Operation(
+        _REAL, lambda x: 1 / np.sqrt(x), _rsqrt, check=_not_negative, generated=FLOAT
+    ),
+    "exp": Operation(_REAL, np.exp, partial(sampled, precisely(np.exp)), generated=FLOAT),
     "log": Operation(_REAL, np.log, _log),
     "sin": Operation(FLOAT, np.sin),
     "cos": Operation(FLOAT, np.cos),

@@ -113,7 +113,7 @@ class _Hybrid(Arithmetic):
         super().__init__(formats, layer)
         axes = tuple(range(layer.x.ndim))[-formats.hybrid_rank :]
         self._data = quantize_dynamically(layer.x, axes, formats.hybrid_asymmetric)
-        self._multiplier = layer.x.program.cpu.short_multiplier
+        self._multiplier = layer.x.stretch.cpu.short_multiplier
 
     def inputs(self, margins: blocks.Margins) -> View:
         x, *others = self._data.operands
@@ -151,7 +151,7 @@ class _Integer(Arithmetic):
         self._multiplier = self._quickest_multiplier()
 
     def _quickest_multiplier(self) -> Multiplier:
-        data, weights, cpu = self.formats.input, self.layer.weights, self.layer.x.program.cpu
+        data, weights, cpu = self.formats.input, self.layer.weights, self.layer.x.stretch.cpu
         is_known = isinstance(weights, np.ndarray)
         if data.dtype == np.int16:
             is_short = weights.itemsize <= 2 and not data.zero_point

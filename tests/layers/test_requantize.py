@@ -55,7 +55,7 @@ def test_generated_rescaling_is_exact_where_the_output_changes(rng, negatives):
 
         rescale = fixed_point.rescaler(multiplier, exponent, negatives)
         kernel = Executable(
-            lambda program, views, rescale=rescale: [program.map(rescale, views)],
+            lambda stretch, views, rescale=rescale: [stretch.map(rescale, views)],
             [TensorInfo([channels], "int32")],
         )
         lowest = None if negatives else 0

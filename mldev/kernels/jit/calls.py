@@ -2,7 +2,7 @@
 
 A kernel names the axes that it loops over, and lists which of them each operand has. It finds an
 element only by its position on those axes. So if every position lies within the operand's buffer,
-which `Call` checks, then no shape, stride or table can lead a kernel out of its memory.
+which `KernelCall` checks, then no shape, stride or table can lead a kernel out of its memory.
 """
 
 import math
@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from mldev.errors import ValidationError
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.formula import Formula, Step, Trace
+from mldev.kernels.jit.formula import Formula, Recording, Step
 from mldev.kernels.jit.value import Address, Value, where, write_ufunc
 from mldev.kernels.jit.view import Axis, Buffer, View, merged
 from mldev.tensor import Array
@@ -61,15 +61,15 @@ class Kernel:
         return [step.dtype for step in self.formula if step.operation == leaf]
 
 
-class Call:
+class KernelCall:
     """A kernel with operands that it cannot overrun. The samples multiply the axis `per_sample`."""
 
     def __init__(
-        self, kernel: Kernel, operands: Sequence[Operand], per_sample: str, trace: Trace
+        self, kernel: Kernel, operands: Sequence[Operand], per_sample: str, recording: Recording
     ) -> None:
         self.kernel, self.operands, self.target = kernel, operands, operands[0].view
-        self.tables = [Buffer(table.nbytes, table) for table in trace.tables]
-        self._per_sample, self._numbers = per_sample, trace.numbers
+        self.tables = [Buffer(table.nbytes, table) for table in recording.tables]
+        self._per_sample, self._numbers = per_sample, recording.numbers
         self._lengths: dict[str, int] = {}
         for operand, layout in zip(operands, kernel.layouts(), strict=True):
             self._check_reach(operand, layout)

@@ -12,7 +12,7 @@ from mldev.kernels.jit.value import write_function
 
 _NB_ARGUMENTS = 3
 
-# An engine owns its machine code, which any program may call, so none is ever dropped.
+# An engine owns its machine code, which any stretch may call, so none is ever dropped.
 _engines: dict[tuple[Callable[..., None], Cpu], tuple[Any, int]] = {}
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""A finished program: one native call runs all its kernels, for any number of samples."""
+"""A finished stretch: one native call runs all its kernels, for any number of samples."""
 
 import ctypes
 import math
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mldev.kernels.jit import memory
+from mldev.kernels.jit.builder import StretchBuilder
 from mldev.kernels.jit.calls import WORD, Fields, offsets
 from mldev.kernels.jit.compiler import compiled
-from mldev.kernels.jit.recorder import Recorder
 from mldev.kernels.jit.value import Address, Value, loop
-from mldev.kernels.jit.view import Axis, Buffer, Program, View
+from mldev.kernels.jit.view import Axis, Buffer, Stretch, View
 from mldev.tensor import Array, TensorInfo
 
 # Samples go through the kernels in groups whose largest buffer has about this size. More would
@@ -65,12 +65,12 @@ def _run(script: Value, arguments: Value, samples: Value) -> None:
 class _Script:
     """The memory that tells `_run` what to do."""
 
-    def __init__(self, program: Recorder, ports: Sequence[Buffer], nb_inputs: int) -> None:
+    def __init__(self, stretch: StretchBuilder, ports: Sequence[Buffer], nb_inputs: int) -> None:
         self._kept: list[Array] = []
         self._address = 0
         used = [
             dict.fromkeys([*(operand.view.buffer for operand in call.operands), *call.tables])
-            for call in program.calls
+            for call in stretch.calls
         ]
         variables = [[one for one in buffers if one.constant is None] for buffers in used]
         uses = [ports[:nb_inputs], *variables, ports[nb_inputs:]]
@@ -82,10 +82,10 @@ class _Script:
                 if buffer.constant is not None and buffer not in places:
                     places[buffer] = self._keep(buffer.constant)
 
-        self._header = [group, nb_inputs, len(ports), len(program.calls)]
+        self._header = [group, nb_inputs, len(ports), len(stretch.calls)]
         self._ports = [(places[buffer], buffer.size) for buffer in ports]
-        self._codes = [compiled(call.kernel, program.cpu) for call in program.calls]
-        self._records = [list(call.record(group, places)) for call in program.calls]
+        self._codes = [compiled(call.kernel, stretch.cpu) for call in stretch.calls]
+        self._records = [list(call.record(group, places)) for call in stretch.calls]
         self._tables: dict[Any, int] = {}
 
     @property
@@ -129,26 +129,26 @@ class Executable:
 
     def __init__(
         self,
-        function: Callable[[Program, Sequence[View]], Sequence[View]],
+        function: Callable[[Stretch, Sequence[View]], Sequence[View]],
         inputs: Sequence[TensorInfo],
         arena: memory.Arena | None = None,
     ) -> None:
-        program = Recorder()
-        sources = [program.empty((1, *info.shape), info.dtype) for info in inputs]
-        results = function(program, sources)
-        self.only_makes_views = not program.calls
+        stretch = StretchBuilder()
+        sources = [stretch.empty((1, *info.shape), info.dtype) for info in inputs]
+        results = function(stretch, sources)
+        self.only_makes_views = not stretch.calls
         results = [result if result.is_whole else result.copy() for result in results]
 
-        read = {operand.view.buffer for call in program.calls for operand in call.operands}
+        read = {operand.view.buffer for call in stretch.calls for operand in call.operands}
         read.update(result.buffer for result in results)
         self._inputs = [(i, inputs[i]) for i, view in enumerate(sources) if view.buffer in read]
         self._outputs = [(result.shape[1:], result.dtype) for result in results]
         ports = [view.buffer for view in (*sources, *results) if view.buffer in read]
-        self._script = _Script(program, ports, len(self._inputs))
+        self._script = _Script(stretch, ports, len(self._inputs))
         if self._script.table_bytes <= _TABLES_AT_LOAD_BYTES:
             self._script.address()
         self._pack = struct.Struct(f"{1 + len(ports)}q").pack
-        self._native = _SIGNATURE(compiled(_run, program.cpu))
+        self._native = _SIGNATURE(compiled(_run, stretch.cpu))
         self._arena = arena or memory.Arena()
 
     def __call__(self, *arrays: Array) -> list[Array]:

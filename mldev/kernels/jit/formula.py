@@ -35,7 +35,7 @@ Formula = tuple[Step, ...]
 """Its last step is its result."""
 
 
-class Trace:
+class Recording:
     """A function's formula, the `dtype` of its result, and the data that it met.
 
     `arrays` are further operands, which follow the function's own.
@@ -81,15 +81,15 @@ def _kind(value: Any) -> Any:
 class Term(NDArrayOperatorsMixin):
     """Stands for an array in ufuncs, `np.where` and the methods below, with NumPy's types."""
 
-    def __init__(self, trace: Trace, position: int, dtype: np.dtype[Any]) -> None:
-        self._trace, self.position, self.dtype = trace, position, dtype
+    def __init__(self, recording: Recording, position: int, dtype: np.dtype[Any]) -> None:
+        self._recording, self.position, self.dtype = recording, position, dtype
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *operands: Any, out: "tuple[Term] | None" = None
     ) -> "Term":
         kinds = tuple(getattr(one, "dtype", type(one)) for one in operands)
         *dtypes, result = ufunc.resolve_dtypes((*kinds, None))
-        term = self._trace.add(ufunc, result, *map(self._trace.term, operands, dtypes))
+        term = self._recording.add(ufunc, result, *map(self._recording.term, operands, dtypes))
         return term if out is None else out[0]._become(term)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
@@ -97,8 +97,8 @@ class Term(NDArrayOperatorsMixin):
             return NotImplemented
         condition, *choices = arguments
         dtype = np.result_type(*map(_kind, choices))
-        terms = map(self._trace.term, [condition, *choices], [np.dtype(bool), dtype, dtype])
-        return self._trace.add("where", dtype, *terms)
+        terms = map(self._recording.term, [condition, *choices], [np.dtype(bool), dtype, dtype])
+        return self._recording.add("where", dtype, *terms)
 
     def _become(self, result: "Term") -> Self:
         self.position = result.astype(self.dtype).position
@@ -106,22 +106,24 @@ class Term(NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Term":
         if self.dtype == dtype:
-            return Term(self._trace, self.position, self.dtype)
-        return self._trace.add("astype", dtype, self)
+            return Term(self._recording, self.position, self.dtype)
+        return self._recording.add("astype", dtype, self)
 
     def view(self, dtype: DTypeLike) -> "Term":
         """The same bits as another type of the same size."""
-        return self._trace.add("view", dtype, self)
+        return self._recording.add("view", dtype, self)
 
     def clip(self, low: Any, high: Any, out: "Term | None" = None) -> "Term":
         dtype = np.result_type(self.dtype, _kind(low), _kind(high))
-        terms = [self._trace.term(one, dtype) for one in (self, low, high)]
-        term = self._trace.add("clip", dtype, *terms)
+        terms = [self._recording.term(one, dtype) for one in (self, low, high)]
+        term = self._recording.add("clip", dtype, *terms)
         return term if out is None else out._become(term)
 
     def look_up(self, table: Array) -> "Term":
         """`table[self]`, where the table has an entry for every value of this unsigned type."""
         if self.dtype.kind != "u" or table.shape != (256**self.dtype.itemsize,):
             raise ValueError(f"a table of shape {table.shape} does not cover type {self.dtype}")
-        self._trace.tables.append(table)
-        return self._trace.add("look_up", table.dtype, self, detail=len(self._trace.tables) - 1)
+        self._recording.tables.append(table)
+        return self._recording.add(
+            "look_up", table.dtype, self, detail=len(self._recording.tables) - 1
+        )

@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from mldev.kernels.jit.calls import Call, Operand
+from mldev.kernels.jit.calls import KernelCall, Operand
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.formula import Trace
+from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
 from mldev.kernels.jit.products import NARROWEST_BLOCK, ChannelProducts, Products
-from mldev.kernels.jit.view import Axis, Program, View, merged
+from mldev.kernels.jit.view import Axis, Stretch, View, merged
 
 # For a block of this many registers, the time that a channel takes.
 _CHANNEL_COSTS = {2: 1.0, 1: 1.2, 0.5: 1.5}
 
 
-def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) -> Call:
-    """The call for `Program.sum_products`."""
-    program, depth, lead = inputs.program, sums.multiplier.depth, 1 + nb_batch_axes
+def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) -> KernelCall:
+    """The call for `Stretch.sum_products`."""
+    stretch, depth, lead = inputs.stretch, sums.multiplier.depth, 1 + nb_batch_axes
     outputs, *summed = weights.shape[lead:]
-    width = _block_width(program.cpu, outputs, NARROWEST_BLOCK)
+    width = _block_width(stretch.cpu, outputs, NARROWEST_BLOCK)
 
     # A step takes neighbours in memory, so the summed axes become lines of such runs.
     lines = [axis for (axis,) in merged([axis] for axis in inputs.axes[-len(summed) :])]
     run = lines.pop().length if lines and lines[-1].stride == inputs.itemsize else 1
     by_line = weights.reshape(*weights.shape[: lead + 1], -1, run)
-    factors = program.view(_in_steps(by_line, width, depth))
+    factors = stretch.view(_in_steps(by_line, width, depth))
     factors = factors.broadcast_to((*inputs.shape[:lead], *factors.shape[lead:]))
     *batch, block, step, _, _ = factors.axes
 
@@ -46,25 +46,25 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
     ]
     if sums.excess:
         same = np.full((1, NARROWEST_BLOCK, *by_line.shape[-2:]), sums.excess, weights.dtype)
-        excess = program.view(_in_steps(same, NARROWEST_BLOCK, depth))
+        excess = stretch.view(_in_steps(same, NARROWEST_BLOCK, depth))
         operands.append(Operand(excess, {"step": excess.axes[1:2]}))
     return _call(Products, sums, width, outputs, operands)
 
 
-def channel_products_call(sums: Sums, windows: View, weights: Any) -> Call:
-    """The call for `Program.sum_channel_products`. A row of its target may be several pixels."""
-    program, channels, nb_tap_axes = windows.program, weights.shape[-1], weights.ndim - 2
+def channel_products_call(sums: Sums, windows: View, weights: Any) -> KernelCall:
+    """The call for `Stretch.sum_channel_products`. A row of its target may be several pixels."""
+    stretch, channels, nb_tap_axes = windows.stretch, weights.shape[-1], weights.ndim - 2
     *pixels, across = windows.axes[: -nb_tap_axes - 1]
     taps = windows.axes[-nb_tap_axes - 1 : -1]
 
     # Where channels would leave lanes idle, a few neighbouring pixels count as one.
-    widest = _widths(program.cpu)[0]
+    widest = _widths(stretch.cpu)[0]
     together = widest // math.gcd(widest, channels)
     if across.stride != channels * windows.itemsize or across.length % together:
         together = 1
     rows = [*pixels, Axis(across.length // together, across.stride * together)]
-    factors = _repeated(program, weights.reshape(1, -1, channels), together)
-    width = _block_width(program.cpu, channels * together, NARROWEST_BLOCK * sums.multiplier.depth)
+    factors = _repeated(stretch, weights.reshape(1, -1, channels), together)
+    width = _block_width(stretch.cpu, channels * together, NARROWEST_BLOCK * sums.multiplier.depth)
 
     def by_tap(view: View, rows: Sequence[Axis], taps: Sequence[Axis]) -> Operand:
         block = _blocks(view, channels * together, width)
@@ -81,16 +81,20 @@ def _call(
     channels: int,
     operands: Sequence[Operand],
     repeats: int = 1,
-) -> Call:
+) -> KernelCall:
     """The call whose rows each hold the output `channels` `repeats` times."""
     source, weights, *excess = operands
-    program, length = source.view.program, channels * repeats
+    stretch, length = source.view.stretch, channels * repeats
     batch, rows = ([axis.length for axis in source.axes[name]] for name in ("batch", "row"))
-    trace = Trace(sums.finish, [sums.multiplier.sums, *(one.dtype for one in sums.columns)])
-    target = program.empty((1, *batch, *rows, length), trace.dtype)
+    recording = Recording(sums.finish, [sums.multiplier.sums, *(one.dtype for one in sums.columns)])
+    target = stretch.empty((1, *batch, *rows, length), recording.dtype)
     columns = [
-        _repeated(program, column, repeats).broadcast_to((1, *batch, length))
-        for column in [sums.initial, *sums.columns, *(array[np.newaxis] for array in trace.arrays)]
+        _repeated(stretch, column, repeats).broadcast_to((1, *batch, length))
+        for column in [
+            sums.initial,
+            *sums.columns,
+            *(array[np.newaxis] for array in recording.arrays),
+        ]
     ]
 
     def by_block(view: View) -> Operand:
@@ -99,11 +103,11 @@ def _call(
 
     # A tile may hold rows of several samples only if they share their weights.
     is_shared = not batch and not any(one.buffer.sample_stride for one in (weights.view, *columns))
-    return Call(
-        kind(program.cpu, trace.formula, sums.multiplier, width, bool(excess)),
+    return KernelCall(
+        kind(stretch.cpu, recording.formula, sums.multiplier, width, bool(excess)),
         [by_block(target), source, weights, *map(by_block, columns), *excess],
         "row" if is_shared else "batch",
-        trace,
+        recording,
     )
 
 
@@ -139,8 +143,8 @@ def _in_steps(weights: Any, width: int, depth: int) -> Any:
     return np.ascontiguousarray(words.transpose(order)).view(weights.dtype)
 
 
-def _repeated(program: Program, values: Any, count: int) -> View:
+def _repeated(stretch: Stretch, values: Any, count: int) -> View:
     """A packed copy with the last axis `count` times in a row."""
     *lead, length = values.shape
     spread = np.broadcast_to(values[..., np.newaxis, :], (*lead, count, length))
-    return program.view(spread.copy().reshape(*lead, -1))
+    return stretch.view(spread.copy().reshape(*lead, -1))

@@ -1,4 +1,4 @@
-"""Where a program's buffers lie."""
+"""Where a stretch's buffers lie."""
 
 import bisect
 import threading
@@ -52,7 +52,7 @@ def lay_out(uses: Sequence[Collection[Buffer]], samples: int) -> tuple[dict[Buff
 
 
 class Arena(threading.local):
-    """Each thread's working memory. Programs may share one, since none leaves data in it."""
+    """Each thread's working memory. Stretches may share one, since none leaves data in it."""
 
     def __init__(self) -> None:
         self._block: Array = np.empty(0, np.uint8)

@@ -1,7 +1,7 @@
 """Stand-ins for arrays, on which a kernel's NumPy code runs once, at load.
 
 Slicing, transposing, broadcasting and most reshaping only make another view. Whatever writes data
-adds a call to the view's program.
+adds a call to the view's stretch.
 """
 
 import itertools
@@ -66,7 +66,7 @@ def packed(shape: Sequence[int], itemsize: int) -> tuple[Axis, ...]:
     return tuple(map(Axis, reversed(shape), strides))[::-1]
 
 
-class Program(Protocol):
+class Stretch(Protocol):
     """Makes views, and computes on them. Wherever it reads a view, an array may be a constant."""
 
     cpu: Cpu
@@ -113,7 +113,7 @@ class View:
     `axes` are the others.
     """
 
-    program: Program
+    stretch: Stretch
     buffer: Buffer
     dtype: np.dtype[Any]
     axes: tuple[Axis, ...]
@@ -150,11 +150,11 @@ class View:
         return 1
 
     def with_axes(self, axes: Iterable[Axis], offset: int = 0) -> "View":
-        return View(self.program, self.buffer, self.dtype, tuple(axes), self.start + offset)
+        return View(self.stretch, self.buffer, self.dtype, tuple(axes), self.start + offset)
 
     def view(self, dtype: DTypeLike) -> "View":
         """The same places, read as another type."""
-        return View(self.program, self.buffer, np.dtype(dtype), self.axes, self.start)
+        return View(self.stretch, self.buffer, np.dtype(dtype), self.axes, self.start)
 
     def __getitem__(self, index: Any) -> "View":
         entries = list(index) if isinstance(index, tuple) else [index]
@@ -174,7 +174,7 @@ class View:
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
         if target.size:
-            self.program.copy(value, target)
+            self.stretch.copy(value, target)
 
     def _even(self) -> "View":
         if any(axis.picks is not None for axis in self.axes):
@@ -219,14 +219,14 @@ class View:
         return self.with_axes(reversed(axes))
 
     def copy(self) -> "View":
-        result = self.program.empty(self.shape, self.dtype)
+        result = self.stretch.empty(self.shape, self.dtype)
         result[...] = self
         return result
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function is np.empty_like:
             shape, dtype = options.get("shape", self.shape), options.get("dtype", self.dtype)
-            return self.program.empty(shape, dtype)
+            return self.stretch.empty(shape, dtype)
         if function is np.broadcast_to:
             return self.broadcast_to(*arguments[1:])
         return NotImplemented
@@ -236,7 +236,7 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)` for an elementwise function, of arrays or of views and constants."""
     for operand in operands:
         if isinstance(operand, View):
-            return operand.program.map(function, operands)
+            return operand.stretch.map(function, operands)
     return function(*operands)
 
 
@@ -253,6 +253,6 @@ def fold(
     """
     for operand in operands:
         if isinstance(operand, View):
-            return operand.program.fold(ufunc, initial, axes, terms, operands)
+            return operand.stretch.fold(ufunc, initial, axes, terms, operands)
     values = terms(*operands)
     return ufunc.reduce(values, tuple(axes), initial.dtype, keepdims=True, initial=initial)

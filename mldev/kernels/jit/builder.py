@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mldev.kernels.jit import cpu, matrices
-from mldev.kernels.jit.calls import Call, Operand
+from mldev.kernels.jit.calls import KernelCall, Operand
 from mldev.kernels.jit.elementwise import Fold, Map
-from mldev.kernels.jit.formula import Trace
+from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
 from mldev.kernels.jit.view import Axis, Buffer, View, merged, packed
 from mldev.tensor import Array
@@ -18,12 +18,12 @@ _Columns = tuple[Axis, ...]
 """One axis of each operand."""
 
 
-class Recorder:
-    """The `Program` that keeps a checked call for each computation."""
+class StretchBuilder:
+    """The `Stretch` that keeps a checked call for each computation."""
 
     def __init__(self) -> None:
         self.cpu = cpu.host()
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> View:
         item = np.dtype(dtype)
@@ -62,18 +62,18 @@ class Recorder:
     def map(
         self, function: Callable[..., Any], operands: Sequence[Any], target: View | None = None
     ) -> View:
-        trace = Trace(function, [operand.dtype for operand in operands])
-        sources = self._broadcast([*operands, *trace.arrays], target.shape if target else (1,))
-        views = [target or self.empty(sources[0].shape, trace.dtype), *sources]
+        recording = Recording(function, [operand.dtype for operand in operands])
+        sources = self._broadcast([*operands, *recording.arrays], target.shape if target else (1,))
+        views = [target or self.empty(sources[0].shape, recording.dtype), *sources]
         *outer, columns = _axes(views)
-        lanes, repeated = self._vectors(trace, views, columns)
+        lanes, repeated = self._vectors(recording, views, columns)
         is_flat = not outer and all(
             view.buffer.sample_stride == axis.length * axis.stride
             for view, axis in zip(views, columns, strict=True)
         )
-        kernel = Map(self.cpu, trace.formula, lanes, repeated[1:])
+        kernel = Map(self.cpu, recording.formula, lanes, repeated[1:])
         grouped = _operands(views, plane=outer[:-1], row=outer[-1:], column=[columns])
-        self.calls.append(Call(kernel, grouped, "column" if is_flat else "plane", trace))
+        self.calls.append(KernelCall(kernel, grouped, "column" if is_flat else "plane", recording))
         return views[0]
 
     def fold(
@@ -85,20 +85,22 @@ class Recorder:
         operands: Sequence[Any],
     ) -> View:
         dtypes = [operand.dtype for operand in operands]
-        trace = Trace(lambda *values: terms(*values).astype(initial.dtype), dtypes)
-        sources = self._broadcast([*operands, *trace.arrays])
+        recording = Recording(lambda *values: terms(*values).astype(initial.dtype), dtypes)
+        sources = self._broadcast([*operands, *recording.arrays])
         shape = sources[0].shape
-        result = self.empty([1 if i in axes else n for i, n in enumerate(shape)], trace.dtype)
+        result = self.empty([1 if i in axes else n for i, n in enumerate(shape)], recording.dtype)
         views = [result.broadcast_to(shape), *sources]
         *rows, columns = _axes(views, [i for i in range(1, len(shape)) if i not in axes])
         *lines, cells = _axes(views, axes)
-        lanes, repeated = self._vectors(trace, views, columns)
+        lanes, repeated = self._vectors(recording, views, columns)
         along = lanes == 1 or columns[0].length == 1
         if along:
-            lanes, repeated = self._vectors(trace, views, cells)
-        kernel = Fold(self.cpu, trace.formula, lanes, repeated[1:], ufunc, initial.item(), along)
+            lanes, repeated = self._vectors(recording, views, cells)
+        kernel = Fold(
+            self.cpu, recording.formula, lanes, repeated[1:], ufunc, initial.item(), along
+        )
         grouped = _operands(views, row=rows, column=[columns], line=lines, cell=[cells])
-        self.calls.append(Call(kernel, grouped, "row", trace))
+        self.calls.append(KernelCall(kernel, grouped, "row", recording))
         return result
 
     def sum_products(self, sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) -> View:
@@ -110,14 +112,14 @@ class Recorder:
         return call.target.reshape(*windows.shape[: 1 - weights.ndim], -1)
 
     def _vectors(
-        self, trace: Trace, views: Sequence[View], axes: _Columns
+        self, recording: Recording, views: Sequence[View], axes: _Columns
     ) -> tuple[int, tuple[bool, ...]]:
         """The lanes of a vector along `axes`, and which views repeat one element in it."""
         pairs = zip(views, axes, strict=True)
-        widest = min(4, max(step.dtype.itemsize for step in trace.formula))
+        widest = min(4, max(step.dtype.itemsize for step in recording.formula))
         can_look_up = widest == 1 and self.cpu.has("avx512vbmi")
         is_strided = any(axis.stride not in (0, view.itemsize) for view, axis in pairs)
-        if is_strided or (trace.tables and not can_look_up):
+        if is_strided or (recording.tables and not can_look_up):
             return 1, (True,) * len(views)
         return self.cpu.vector_bytes // widest, tuple(not axis.stride for axis in axes)
 
