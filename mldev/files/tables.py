@@ -125,20 +125,26 @@ class TableReader:
 
 def _read_json_lines(lines: TextIO) -> tuple[list[str], Iterator[_Row]]:
     # Numbers stay text, since a float would lose digits of an epoch time.
-    decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
+    decode = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
 
-    def as_object(number: int, line: str) -> dict[str, Any]:
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(row := decode(line), dict):
-                return row
-        got = reprlib.repr(line.strip())
-        raise ValidationError(f"line {number}: expected a JSON object on each line, got {got}")
+    def read() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(map(str.strip, lines), 1):
+            try:
+                row, end = decode(line)
+            except (ValueError, RecursionError):
+                row = end = None
+            if end == len(line) and type(row) is dict:
+                yield number, row
+            elif line:
+                got = reprlib.repr(line)
+                raise ValidationError(f"line {number}: expected one JSON object, got {got}")
 
-    objects = ((n, as_object(n, line)) for n, line in enumerate(lines, 1) if not line.isspace())
+    objects = read()
     top = list(itertools.islice(objects, _TOP))
     keys = list({key: None for _, row in top for key in row})
     _check_width(len(keys))
-    return keys, ((n, [row.get(k, "") for k in keys]) for n, row in itertools.chain(top, objects))
+    rows, blanks = itertools.chain(top, objects), itertools.repeat("")
+    return keys, ((number, list(map(row.get, keys, blanks))) for number, row in rows)
 
 
 def _read_csv(

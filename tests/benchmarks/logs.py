@@ -43,7 +43,7 @@ def spelled(moments):
     return [f"{each[8:10]}/{each[5:7]}/{each[:4]} {each[11:]}" for each in iso(moments)]
 
 
-# The target is for the first four.
+# The targets are for all but the last.
 FORMS = {
     "epoch.csv": (epoch, "{},{}\n"),
     "whole-seconds.csv": (whole_seconds, "{},{}\n"),
@@ -73,7 +73,7 @@ def measure(path, rows):
 
 def main():
     print(
-        f"{ROWS:,} rows with lengths, in CPU time. Targets for CSV of numbers or ISO times: "
+        f"{ROWS:,} rows with lengths, in CPU time. Targets for numbers or ISO times: "
         f"{MAX_SECONDS} s, {MAX_MEGABYTES} MB, and {MAX_GROWTH}x the time of a tenth of the rows"
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +89,7 @@ def main():
             print(
                 f"  {name:18} {seconds:5.1f} s ({seconds / splitting:4.1f}x csv.reader) "
                 f"{megabytes:4.0f} MB {growth:5.1f}x",
-                "" if index >= 4 else "met" if is_met else "MISSED",
+                "" if index == len(FORMS) - 1 else "met" if is_met else "MISSED",
                 flush=True,
             )
 

@@ -104,7 +104,8 @@ class ArrivalFile:
                 drawn = times.size * self.scatter
             rows = int(kept.sum())
             log = Log(file=self, rows=rows, column=heading, unit=stamps.unit, scattered=drawn)
-        return Replay(times / fields.NS, self.speed, lengths=lengths, log=log)
+        times = times / fields.NS
+        return Replay(times, self.speed, lengths=lengths, log=log)
 
     def _is_time_heading(self, heading: str) -> bool:
         if isinstance(self.column, str):
@@ -187,7 +188,7 @@ class _Details:
             self._parts[what].append(np.array(numbers.read_whole(column, 0), np.int64))
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
-        whole = {what: np.concatenate(parts) for what, parts in self._parts.items()}
+        whole = {what: np.concatenate(self._parts.pop(what)) for what in list(self._parts)}
         if not whole["kept"].any():
             raise ValidationError(f"where: no row has {self._where}")
         return whole["kept"], whole.get("length"), whole.get("count")
