@@ -24,6 +24,8 @@ cdef class Dispatcher:
     cdef list _op_rules, _returning, _spare
     cdef bint may_start(self)
     @cython.locals(run=Run)
+    cdef bint _may_return(self)
+    @cython.locals(run=Run)
     cdef void start_runs(self, long long instant, long long now)
     @cython.locals(most=cython.longlong)
     cdef void _fill(self, Run run, Lane lane, long long now)

@@ -46,9 +46,13 @@ class Dispatcher:
         self._spare: list[Run] = []
 
     def may_start(self) -> bool:
-        return self._engines.any_idle() and (
-            self._backlog.may_have_work() or len(self._returning) > 0
-        )
+        return self._engines.any_idle() and (self._backlog.may_have_work() or self._may_return())
+
+    def _may_return(self) -> bool:
+        for run in self._returning:  # noqa: SIM110 - no closure.
+            if self._engines.choose(run.model) is not None:
+                return True
+        return False
 
     def start_runs(self, instant: int, now: int) -> None:
         """Give idle engines their runs. A late driver's `now` is after the `instant` that is due.

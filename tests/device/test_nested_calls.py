@@ -200,3 +200,12 @@ async def test_a_stop_does_not_wait_for_a_hang_of_the_inner_op(engines):
         await asyncio.sleep(1)
         await device.stop()
         assert (await calling)[1] == 1
+
+
+@virtual
+async def test_a_pinned_run_waits_for_its_own_engine_beside_an_idle_one():
+    async with Device(engines=2) as device:
+        inner = await device.deploy(doubler(), timing=Linear(1.0), pin=[1])
+        other = await device.deploy(doubler(), timing=Linear(3.0), pin=[0])
+        outer = await deploy_outer(device, inner, pin=[0])
+        assert await asyncio.gather(call(outer), call(other, after=0.5)) == [(None, 3.5)] * 2
