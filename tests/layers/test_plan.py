@@ -101,7 +101,7 @@ def test_a_child_forked_during_a_compilation_can_compile(rng, monkeypatch):
         return compile_(*arguments)
 
     monkeypatch.setattr(compiler, "_compile", announce)
-    monkeypatch.setattr(compiler, "_engines", {})
+    monkeypatch.setattr(compiler, "_addresses", {})
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load_graph, tflite.build(op))
         compiling.wait()

@@ -1,5 +1,7 @@
 """Turns a Python function that writes code into machine code, once for each process."""
 
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -12,8 +14,8 @@ from mldev.kernels.jit.value import write_function
 
 _NB_ARGUMENTS = 3
 
-# An engine owns its machine code, which any stretch may call, so none is ever dropped.
-_engines: dict[tuple[Callable[..., None], Cpu], tuple[Any, int]] = {}
+_addresses: dict[tuple[Callable[..., None], Cpu], int] = {}
+_numbers = itertools.count()
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM in the middle of another thread's work.
@@ -28,22 +30,26 @@ def compiled(body: Callable[..., None], cpu: Cpu) -> int:
     Equal bodies share their code. LLVM works without the GIL.
     """
     key = body, cpu
-    if (known := _engines.get(key)) is None:
+    if key not in _addresses:
         with _lock:
-            if (known := _engines.get(key)) is None:
-                engine = _compile(body, cpu)
-                known = _engines[key] = engine, engine.get_function_address("main")
-    return known[1]
+            if key not in _addresses:
+                _addresses[key] = _compile(body, cpu, f"kernel{next(_numbers)}")
+    return _addresses[key]
 
 
-def _compile(body: Callable[..., None], cpu: Cpu) -> Any:
+@functools.cache  # The engine owns the machine code, so it is never dropped.
+def _machine_and_engine(cpu: Cpu) -> tuple[Any, Any]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The engine takes the machine over, so each needs its own.
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu.name, ",".join(sorted(cpu.features)), opt=2, jit=True
     )
-    written = write_function(body, _NB_ARGUMENTS, cpu)
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def _compile(body: Callable[..., None], cpu: Cpu, name: str) -> int:
+    machine, engine = _machine_and_engine(cpu)
+    written = write_function(name, body, _NB_ARGUMENTS, cpu)
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(written))
     module.verify()  # This raises, where LLVM's passes would abort the process.
@@ -53,4 +59,6 @@ def _compile(body: Callable[..., None], cpu: Cpu) -> Any:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-    return llvm.create_mcjit_compiler(module, machine)
+    engine.add_module(module)
+    address: int = engine.get_function_address(name)
+    return address

@@ -66,8 +66,8 @@ class Products(Kernel):
     @property
     def height(self) -> int:
         """How many rows share each load of weights."""
-        # The weights need registers too, and so do the inputs and their products.
-        spare = self.cpu.vector_registers - self.registers - 3
+        # The weights need registers too, and so do one input and one product.
+        spare = self.cpu.vector_registers - self.registers - 2
         return min(_MOST_ROWS, spare // self.registers)
 
     def layouts(self) -> list[tuple[str, ...]]:

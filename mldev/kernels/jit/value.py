@@ -408,11 +408,11 @@ def either(condition: Value) -> contextlib.AbstractContextManager[Any]:
     return branches
 
 
-def write_function(body: Callable[..., None], nb_arguments: int, cpu: Cpu) -> Any:
-    """A module with the function "main". It takes int64 arguments, which `body` gets as values."""
+def write_function(name: str, body: Callable[..., None], nb_arguments: int, cpu: Cpu) -> Any:
+    """A module with one function. It takes int64 arguments, which `body` gets as values."""
     module = ir.Module()
     signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * nb_arguments)
-    function = ir.Function(module, signature, "main")
+    function = ir.Function(module, signature, name)
     token = _writer.set(_Writer(ir.IRBuilder(function.append_basic_block()), cpu))
     try:
         body(*(Value(argument, np.int64) for argument in function.args))
