@@ -31,6 +31,7 @@ _WAITING_TURN = 1 / 25
 _HELD_WARNING_SECONDS = 30.0
 # How many turns the tasks that a device has woken get before the instant's other timers fire.
 _SETTLING_TURNS = 32
+_DEVICES_END_NS = 1 << 62
 
 
 class _Selector(selectors.DefaultSelector):
@@ -74,6 +75,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._now_ns / 1_000_000_000
 
     def time_ns(self) -> int:
+        """The time for a device, which keeps it in 64 bits."""
+        if self._now_ns >= _DEVICES_END_NS:
+            raise StateError(f"no device works after 146 years of virtual time: {self.time():g} s")
         return self._now_ns
 
     def note_progress(self) -> None:

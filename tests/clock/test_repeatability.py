@@ -115,3 +115,13 @@ def test_the_sweep_finds_the_bug_and_replays_it(capsys):
 
 if __name__ == "__main__":
     mldev.simulate(record, int(sys.argv[1]), sys.argv[2])
+
+
+@pytest.mark.parametrize("seconds", [5e9, 1e12])
+def test_a_device_says_when_virtual_time_has_outrun_it(seconds):
+    async def main():
+        async with mldev.Device():
+            await asyncio.sleep(seconds)
+
+    with pytest.raises(mldev.StateError, match="146 years"):
+        mldev.simulate(main)
