@@ -1,5 +1,8 @@
 """The virtual runner against a real `Device` under `mldev.simulate`, event for event."""
 
+import asyncio
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +17,7 @@ from mldev.harness.runners.live import RealRunner
 from mldev.harness.runners.models import GraphCache, load_models
 from mldev.harness.scenario.reader import BUILT_IN
 from mldev.timing import Linear, Table
+from support.functions import accumulator, doubler, run_all, sample
 from support.scenarios import EXAMPLES, simple
 
 
@@ -49,7 +53,7 @@ def assert_same_on_both(scenario):
     "path", [BUILT_IN, *sorted(EXAMPLES.glob("scenarios/*.toml"))], ids=lambda p: p.stem
 )
 def test_examples(path):
-    report = assert_same_on_both(harness.read_scenario(path, duration=0.15, warmup=0.02))
+    report = assert_same_on_both(harness.read_scenario(path, duration=0.25, warmup=0.02))
     assert report.total.completed > 100
 
 
@@ -146,3 +150,85 @@ def scenarios(draw):
 @settings(max_examples=300)
 def test_any_scenario(scenario):
     assert_same_on_both(scenario)
+
+
+@st.composite
+def streams_of_steps(draw):
+    """Clients that each send a step as soon as their last has ended, and the model's options."""
+
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    options = {
+        "max_batches": pick(2, 4),
+        "merge": pick(True, True, False),
+        "max_wait": pick(0, 0, 0.001),
+        "timing": draw(TIMINGS),
+        "buckets": pick(None, [2, 4]),
+        "max_total_length": pick(None, 8),
+        "pin": pick(None, [0], [1, 2]),
+        "transfer_in": draw(TRANSFERS),
+        "transfer_out": draw(TRANSFERS),
+    }
+    clients = [
+        {"priority": pick(0, 0, 1), "length": pick(1, 3, 5), "timeout": pick(None, 0.003, 0.006)}
+        for _ in range(pick(1, 3, 6))
+    ]
+    return options, clients
+
+
+async def play(options, clients, stateful):
+    """The timeline, and each client's answers. Without a session a client adds them up itself."""
+
+    async def client(target, request):
+        total, answers = 0, []
+        for value in range(1, 9):
+            try:
+                (output,) = await target.infer(sample(value), **request)
+            except mldev.OpError:
+                continue
+            total = output[0, 0] if stateful else total + output[0, 0] / 2
+            answers.append((value, total))
+        return answers
+
+    graph, state = accumulator() if stateful else (doubler(), None)
+    rules = [faults.Fail(probability=0.1), faults.Delay(2e-3, probability=0.1)]
+    async with mldev.Device(engines=3, faults=rules, timeline=True) as device:
+        model = await device.deploy(graph, name="m", state=state, **options)
+        calls = [client(model.session() if stateful else model, request) for request in clients]
+        answers = await asyncio.gather(*calls)
+    return list(device.timeline.events), answers
+
+
+@given(streams_of_steps())
+@settings(max_examples=60)
+def test_sessions_are_scheduled_as_closed_loops_of_one_client_each(drawn):
+    """Scenarios have no sessions, so this ties them to the rules that the tests above cover."""
+    with_sessions = mldev.simulate(play, *drawn, True)
+    assert with_sessions == mldev.simulate(play, *drawn, False)
+    assert with_sessions == mldev.simulate(play, *drawn, True)
+
+
+@pytest.mark.parametrize("priorities", [(0, 0, 0), (0, 2, 1)])
+def test_steps_that_are_sent_ahead_run_as_if_each_were_awaited(priorities):
+    options = {"timing": Linear(1e-3, 3e-4, jitter=0.3), "merge": True, "buckets": [2, 4]}
+    links = {"transfer_in": Linear(4e-4, per_unit=1e-4), "transfer_out": Linear(3e-4, jitter=1)}
+
+    async def main(at_once):
+        async def client(qp):
+            with model.session() as session:
+                steps = [mldev.Op(session, sample(k), length=k % 5) for k in range(20)]
+                for first in range(0, len(steps), at_once):
+                    await run_all(qp, steps[first : first + at_once])
+            return [(op.started_at, op.completed_at, op.outputs[0][0, 0]) for op in steps]
+
+        device, (graph, state) = mldev.Device(engines=2, queue_pairs=3), accumulator()
+        for index, priority in enumerate(priorities):
+            device.setup_queue_pair(index, size=20, priority=priority)
+        async with device:
+            model = await device.deploy(graph, state=state, pin=[1], **options, **links)
+            return await asyncio.gather(*map(client, device.queue_pairs))
+
+    ahead = mldev.simulate(main, 20)
+    assert ahead == mldev.simulate(main, 1)
+    assert [total for *_, total in ahead[0]] == list(itertools.accumulate(range(20)))

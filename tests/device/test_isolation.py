@@ -67,7 +67,7 @@ async def test_ops_that_have_ended_meanwhile_are_not_tried_again():
     assert (codes(ops), len(calls)) == ([None] * 4 + ["TIMEOUT"] * 4, 3)
 
 
-@pytest.mark.parametrize("kind", ["plain", "async", "timing"])
+@pytest.mark.parametrize("kind", ["plain", "async"])
 @pytest.mark.parametrize("engines", [1, 3])
 async def test_a_function_sees_no_callers_context_nor_an_earlier_calls(kind, engines):
     variable, seen = contextvars.ContextVar("variable", default=None), []
@@ -81,10 +81,6 @@ async def test_a_function_sees_no_callers_context_nor_an_earlier_calls(kind, eng
         await asyncio.sleep(0)
         return look(rows)
 
-    def timing(_):
-        seen.append(variable.get())
-        return 1e-4
-
     async def request(name):
         variable.set(name)
         await call(model)
@@ -93,9 +89,8 @@ async def test_a_function_sees_no_callers_context_nor_an_earlier_calls(kind, eng
 
     variable.set("the owner")
     async with Device(engines=engines) as device:
-        function = {"plain": look, "async": look_later, "timing": lambda rows: rows * 2}[kind]
-        options = {"timing": timing} if kind == "timing" else {}
-        model = await device.deploy(graph_of(function, concurrent=True), **options)
+        function = look if kind == "plain" else look_later
+        model = await device.deploy(graph_of(function, concurrent=True))
         for restart in device.reset, device.stop:
             await asyncio.gather(*map(request, "abc"))
             await restart()

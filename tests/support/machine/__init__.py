@@ -1,0 +1,1 @@
+"""The state machine of tests/contract/test_state_machine.py."""
