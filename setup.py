@@ -16,6 +16,7 @@ DIRECTIVES = {
     "annotation_typing": False,  # Annotations are for mypy. The .pxd files give the C types.
     "infer_types": True,
     "nonecheck": True,
+    "initializedcheck": False,
     "auto_pickle": False,
     "embedsignature": True,
     "embedsignature.format": "clinic",

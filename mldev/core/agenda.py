@@ -16,8 +16,7 @@ class Agenda:
         self._count = 0
 
     def next_time(self) -> int:
-        first: Entry | None = self._events.first
-        return NEVER if first is None else first.major
+        return NEVER if self._events.first is None else self._events.first.major
 
     def add(self, event: Entry, when: int) -> None:
         if when >= NEVER:

@@ -20,8 +20,8 @@ cdef class Cohort(Entry):
     cdef list held
     cdef long long nb_lanes, nb_batches, length, hold_until, _least_length
     cdef bint hold_is_stale, _alone
-    cdef bint merges(self)
-    cdef bint is_full(self, long long nb_batches, long long length)
+    cdef bint merges(self) noexcept
+    cdef bint is_full(self, long long nb_batches, long long length) noexcept
     @cython.locals(lane=Lane, op=Op)
     cdef bint is_held(self, long long now)
 
@@ -41,9 +41,10 @@ cdef class Backlog:
     cdef bint _draining
     cdef dict _held
     cdef list _pinned
-    cdef bint may_have_work(self)
+    cdef bint may_have_work(self) noexcept
     cdef void add(self, Op op, long long now)
     @cython.locals(key=object, cohort=Cohort, lane=Lane)
+    cdef Lane _find_lane(self, Form form, Queue queue, long long padded)
     cdef Lane _lane(self, Form form, Queue queue, long long padded)
     cdef long long _hold_until(self, Op op, long long padded, long long now)
     @cython.locals(lane=Lane)
@@ -54,15 +55,16 @@ cdef class Backlog:
     cdef void fill(self, Run run, Lane lane)
     cdef void _fill_from(self, Run run, Lane lane)
     cdef void fill_apart(self, Run run, Lane lane, long long most)
-    cdef void end_turn(self, Queue queue)
+    cdef void end_turn(self, Queue queue) noexcept
     cdef void end_hold(self, Cohort cohort)
     cdef void review_holds(self, bint draining)
     cdef void note_free_engine(self)
     cdef void restore(self, list parked)
-    cdef void _take_out(self, Op op, Lane lane)
+    cdef void _move(self, Lane lane, Run run) noexcept
+    cdef void _take_out(self, Op op, Lane lane) noexcept
     cdef void _settle(self, Lane lane)
-    cdef void _offer(self, Lane lane, bint has_turn)
-    cdef void _withhold(self, Lane lane)
+    cdef void _offer(self, Lane lane, bint has_turn) noexcept
+    cdef void _withhold(self, Lane lane) noexcept
     cdef void _park(self, Lane lane, list parked)
     cdef void _unpark(self, Lane lane, bint has_turn)
-    cdef long long _ticket(self)
+    cdef long long _ticket(self) noexcept

@@ -101,6 +101,13 @@ class Backlog:
             self.end_hold(cohort)
 
     def _lane(self, form: Form, queue: Queue, padded: int) -> Lane:
+        """The lane for an op, which is usually that of its queue's last op."""
+        if queue.last_form is not form or queue.last_padded != padded:
+            queue.last_lane = self._find_lane(form, queue, padded)
+            queue.last_form, queue.last_padded = form, padded
+        return queue.last_lane  # type: ignore[no-any-return]
+
+    def _find_lane(self, form: Form, queue: Queue, padded: int) -> Lane:
         key = (padded + 1) * (2 * MAX_PRIORITY + 1) + queue.priority + MAX_PRIORITY
         cohort: Cohort | None = form.cohorts.get(key)
         if cohort is None:
@@ -160,35 +167,23 @@ class Backlog:
             self._fill_from(run, place.owner)
 
     def _fill_from(self, run: Run, lane: Lane) -> None:
-        model, op = run.model, lane.first
-        while op is not None and (
-            run.first is None  # An op that is too long for any run runs alone.
-            or (
-                run.nb_batches + op._form.nb_batches <= model.max_batches
-                and run.length + op._counted_length <= model.max_total_length
-            )
-        ):
-            self._take_out(op, lane)
-            run.add(op)
-            op = lane.first
-        if op is not None:
+        while lane.first is not None and run.has_room_for(lane.first):
+            self._move(lane, run)
+        if lane.first is not None:
             lane.cohort.company.push(lane.place, self._ticket(), 0)
         self._settle(lane)
 
     def fill_apart(self, run: Run, lane: Lane, most: int) -> None:
         """Move one op into `run`, or up to `most` like ones that have no deadline."""
-        op = lane.first
-        while op is not None and (
-            run.first is None
-            or (
-                run.size < most
-                and op._form is run.first._form
-                and op._deadline == run.first._deadline == NEVER
-            )
+        first: Op = lane.first  # type: ignore[assignment]
+        self._move(lane, run)
+        while (
+            run.size < most
+            and lane.first is not None
+            and lane.first._form is first._form
+            and lane.first._deadline == first._deadline == NEVER
         ):
-            self._take_out(op, lane)
-            run.add(op)
-            op = lane.first
+            self._move(lane, run)
         self._settle(lane)
 
     def end_turn(self, queue: Queue) -> None:
@@ -218,6 +213,11 @@ class Backlog:
         """Their queues were passed over on their turn, so they get it back."""
         while parked:
             self._unpark(parked.pop(), True)
+
+    def _move(self, lane: Lane, run: Run) -> None:
+        op: Op = lane.first  # type: ignore[assignment]
+        self._take_out(op, lane)
+        run.add(op)
 
     def _take_out(self, op: Op, lane: Lane) -> None:
         cohort = lane.cohort

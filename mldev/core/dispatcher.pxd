@@ -5,6 +5,7 @@ from mldev.core.ledger cimport Ledger
 from mldev.core.links cimport Link
 from mldev.core.op cimport Op
 from mldev.core.runs cimport Engines, EngineState, Run
+from mldev.core.stack cimport Stack
 from mldev.core.stats cimport Meter
 
 cdef long long NEVER, MAX_CATCH_UP
@@ -21,8 +22,9 @@ cdef class Dispatcher:
     cdef Meter _meter
     cdef object _injector, _log
     cdef bint _computes
-    cdef list _op_rules, _returning, _spare
-    cdef bint may_start(self)
+    cdef list _op_rules, _returning
+    cdef Stack _spare
+    cdef bint may_start(self) noexcept
     @cython.locals(run=Run)
     cdef bint _may_return(self)
     @cython.locals(run=Run)
@@ -41,7 +43,7 @@ cdef class Dispatcher:
     cdef void raised(self, Run run, Op op, object problem, long long now)
     cdef void end_modelled_time(self, Run run, long long now)
     cdef void release(self, Run run, long long now)
-    cdef long long _end_time(self, Run run, long long now)
+    cdef long long _end_time(self, Run run, long long now) noexcept
     cdef void _deliver(self, Run run, Op op, long long now)
     @cython.locals(run=Run)
     cdef void remove(self, Op op, long long now)

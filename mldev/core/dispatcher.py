@@ -13,6 +13,7 @@ from mldev.core.links import Link
 from mldev.core.models import Problem, timing_problem
 from mldev.core.op import Op
 from mldev.core.runs import Engines, EngineState, Run
+from mldev.core.stack import Stack
 from mldev.core.stats import Meter
 from mldev.errors import ErrorCode
 from mldev.faults import InjectedCrash
@@ -43,7 +44,7 @@ class Dispatcher:
         self._log, self._meter, self._computes = log, meter, computes
         self._op_rules = injector.op_rules
         self._returning: list[Run] = []  # Runs that want an engine back.
-        self._spare: list[Run] = []
+        self._spare = Stack()  # Of runs.
 
     def may_start(self) -> bool:
         return self._engines.any_idle() and (self._backlog.may_have_work() or self._may_return())
@@ -61,13 +62,13 @@ class Dispatcher:
         """
         if self._returning:
             self._return_engines(now)
-        while self._engines.any_idle():
+        while self._engines.any_idle() and self._backlog.may_have_work():
             lane = self._backlog.next_lane(instant)
             if lane is None:
                 return
             model = lane.cohort.model
             engine: EngineState = self._engines.choose(model)  # type: ignore[assignment]
-            run: Run = self._spare.pop() if self._spare else Run()
+            run: Run = self._spare.pop() if self._spare.size else Run()
             run.begin_filling(model)
             run.switch = engine.switch_time(model)
             # Modelled time goes on from the instant, so that lateness does not add up.
@@ -89,13 +90,13 @@ class Dispatcher:
                 most = min(lane.first._form.chain, share)  # type: ignore[union-attr]
             self._backlog.fill_apart(run, lane, most)
             run.chained = run.size > 1
-        while True:
+        while run.has_deadlines:
             op = self._too_late(run, now)
             if op is None or (run.size == 1 and not self._others_wait(lane, now)):
                 return
             run.put_off(op)
             op._drop()
-            self._ledger.end(op, now, _TOO_LATE)
+            self._ledger.fail(op, now, _TOO_LATE)
             if lane.cohort.merges():
                 self._backlog.fill(run, lane)
 
@@ -132,7 +133,7 @@ class Dispatcher:
                 problem = timing_problem(error)
                 for op in run.ops():
                     run.remove(op)
-                    self._ledger.end(op, start, problem)
+                    self._ledger.fail(op, start, problem)
                 return
         self._occupy(run, engine, start)
         if self._op_rules:
@@ -149,10 +150,7 @@ class Dispatcher:
         model.claims += run.claims_time + run.claims_calls
 
     def _occupy(self, run: Run, engine: EngineState, start: int) -> None:
-        model, op = run.model, run.first
-        while op is not None:
-            start = max(start, op._ready)
-            op = op._behind
+        model, start = run.model, max(start, run.ready)
         op = run.first
         while op is not None:
             op._start(start)
@@ -195,7 +193,7 @@ class Dispatcher:
                 continue
             op._keep_result(outputs[index], None if states is None else states[index])
             if run.corrupted and op in run.corrupted:
-                corrupt(op._outputs, run.corrupted[op])
+                corrupt(op._outputs, run.corrupted.pop(op))
             if run.chained:
                 op._start(marks[index])
                 self._deliver(run, op, marks[index + 1])
@@ -220,7 +218,8 @@ class Dispatcher:
             if op._computed or not self._computes:
                 self._deliver(run, op, now)
             op = behind
-        self._unclaim(run, False)
+        if run.claims_time:
+            self._unclaim(run, False)
         self._settle(run, now)
 
     def release(self, run: Run, now: int) -> None:
@@ -244,7 +243,7 @@ class Dispatcher:
         if op._problem is None and run.model.transfer_out.modelled:
             self._link_out.add(op)
         else:
-            self._ledger.end(op, now, op._problem)
+            self._ledger.end(op, now)
 
     def remove(self, op: Op, now: int) -> None:
         """Take out an op that ends before its run does."""
@@ -273,9 +272,8 @@ class Dispatcher:
                 model.counts.add_run(run.nb_batches // calls, took // calls)
             took = max(took - run.switch, 0) // calls
             model.run_time.note(run.nb_batches // calls, run.length // calls, took, now)
-        run.corrupted = None
         if not self._computes:  # No driver has seen it.
-            self._spare.append(run)
+            self._spare.push(run)
 
     def _vacate(self, run: Run, now: int) -> None:
         engine = run.engine

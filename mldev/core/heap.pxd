@@ -6,7 +6,7 @@ cdef class Entry:
     cdef readonly Heap heap
     cdef readonly long long major, minor
     cdef Entry _child, _sibling, _before
-    cpdef void leave(self)
+    cdef void leave(self) noexcept
 
 @cython.final
 cdef class Proxy(Entry):
@@ -15,9 +15,10 @@ cdef class Proxy(Entry):
 @cython.final
 cdef class Heap:
     cdef readonly Entry first
-    cpdef void push(self, Entry entry, long long major, long long minor)
+    cdef void push(self, Entry entry, long long major, long long minor) noexcept
 
-cdef Entry _meld(Entry parent, Entry child)
-
-@cython.locals(pairs=Entry, pair=Entry, root=Entry)
-cdef Entry _meld_siblings(Entry entry)
+cdef Entry _meld(Entry one, Entry other)
+cdef Entry _adopt(Entry parent, Entry child)
+cdef Entry _meld_children(Entry parent)
+cdef Entry _pop_pair(Entry parent)
+cdef Entry _pop_child(Entry parent)

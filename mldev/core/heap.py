@@ -21,24 +21,21 @@ class Entry:
 
     def leave(self) -> None:
         """Leave its heap, if it is in one."""
-        heap = self.heap
-        if heap is None:
+        if self.heap is None:
             return
-        rest = _meld_siblings(self._child)
-        self.heap = self._child = None
+        heap, self.heap = self.heap, None
         if self is heap.first:
-            heap.first = rest
+            heap.first = None if self._child is None else _meld_children(self)
             return
-        before, after = self._before, self._sibling
-        self._before = self._sibling = None
-        if before._child is self:
-            before._child = after
+        if self._before._child is self:
+            self._before._child = self._sibling
         else:
-            before._sibling = after
-        if after is not None:
-            after._before = before
-        if rest is not None:
-            heap.first = _meld(heap.first, rest)
+            self._before._sibling = self._sibling
+        if self._sibling is not None:
+            self._sibling._before, self._sibling = self._before, None
+        self._before = None
+        if self._child is not None:
+            heap.first = _meld(heap.first, _meld_children(self))
 
 
 class Proxy(Entry):
@@ -62,30 +59,40 @@ class Heap:
         self.first = entry if self.first is None else _meld(self.first, entry)
 
 
-def _meld(parent: Entry, child: Entry) -> Entry:
-    if child.major < parent.major or (child.major == parent.major and child.minor < parent.minor):
-        parent, child = child, parent
-    eldest = parent._child
-    if eldest is not None:
-        eldest._before = child
-    child._sibling, child._before, parent._child = eldest, parent, child
+def _meld(one: Entry, other: Entry) -> Entry:
+    is_lower = other.major < one.major or (other.major == one.major and other.minor < one.minor)
+    return _adopt(other, one) if is_lower else _adopt(one, other)
+
+
+def _adopt(parent: Entry, child: Entry) -> Entry:
+    if parent._child is not None:
+        parent._child._before, child._sibling = child, parent._child
+    child._before, parent._child = parent, child
     return parent
 
 
-def _meld_siblings(entry: Entry | None) -> Entry | None:
+def _meld_children(parent: Entry) -> Entry:
     """Meld them in pairs from the left, then the pairs from the right, which keeps it shallow."""
-    pairs = None
-    while entry is not None:
-        pair, second = entry, entry._sibling
-        entry = None if second is None else second._sibling
-        pair._before = pair._sibling = None
-        if second is not None:
-            second._before = second._sibling = None
-            pair = _meld(pair, second)
-        pair._sibling, pairs = pairs, pair
-    root = None
-    while pairs is not None:
-        pair, pairs = pairs, pairs._sibling
-        pair._sibling = None
-        root = pair if root is None else _meld(root, pair)
+    root = _pop_pair(parent)
+    while parent._child is not None:
+        pair = _pop_pair(parent)
+        pair._sibling, root = root, pair
+    if root._sibling is not None:
+        parent._child = root
+        root = _pop_child(parent)
+        while parent._child is not None:
+            root = _meld(root, _pop_child(parent))
     return root
+
+
+def _pop_pair(parent: Entry) -> Entry:
+    eldest = _pop_child(parent)
+    return eldest if parent._child is None else _meld(eldest, _pop_child(parent))
+
+
+def _pop_child(parent: Entry) -> Entry:
+    child: Entry = parent._child  # type: ignore[assignment]
+    parent._child, child._before = child._sibling, None
+    if child._sibling is not None:
+        child._sibling = None
+    return child

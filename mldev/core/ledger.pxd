@@ -1,7 +1,9 @@
 cimport cython
 from mldev.core.models cimport ScheduledModel
 from mldev.core.op cimport Line, Op, Outlet
+from mldev.core.queues cimport Queue
 from mldev.core.sessions cimport SessionState
+from mldev.core.stack cimport Stack
 
 cdef object _STARTED, _STOPPING
 
@@ -10,19 +12,22 @@ cdef class Ledger:
     cdef readonly long long accepted, model_stops
     cdef Line next_steps
     cdef object _log
-    cdef list _unfinished, _news
-    cpdef long long count_unfinished(self)
-    cpdef long long count_ended(self)
+    cdef Stack _unfinished, _news
+    cpdef long long count_unfinished(self) noexcept
+    cpdef long long count_ended(self) noexcept
     cpdef list unfinished(self)
     @cython.locals(session=SessionState)
     cdef void accept(self, Op op, long long now, long long since)
     @cython.locals(session=SessionState, last=Op)
-    cdef void end(self, Op op, long long now, object problem)
-    cdef void settle_stop(self, ScheduledModel model)
-    cpdef bint has_news(self)
+    cdef void end(self, Op op, long long now)
+    cdef void fail(self, Op op, long long now, object problem)
+    cdef void settle_stop(self, ScheduledModel model) noexcept
+    cpdef bint has_news(self) noexcept
     @cython.locals(outlet=Outlet)
     cpdef Outlet pop_news(self)
-    cpdef void collect(self, Outlet outlet, long long max_ops, long long now, list into, bint keep)
+    cpdef list collect(self, Outlet outlet, long long max_ops, long long now, bint keep)
+    cdef Op collect_one(self, Outlet outlet, long long now, bint keep)
+    cdef void note_depth(self, Queue queue, long long now)
 
 cpdef long long _sequence_of(Op op)
 cpdef list in_order(list ops)

@@ -6,7 +6,9 @@ from mldev.core.events import EventLog, OpEvent
 from mldev.core.lifecycle import ModelState
 from mldev.core.models import Problem, ScheduledModel
 from mldev.core.op import Line, Op, Outlet
+from mldev.core.queues import Queue
 from mldev.core.sessions import SessionState
+from mldev.core.stack import Stack
 from mldev.errors import ErrorCode
 
 _STARTED, _STOPPING = ModelState.STARTED, ModelState.STOPPING
@@ -18,24 +20,24 @@ class Ledger:
         self.next_steps = Line()  # Steps whose session has just become free.
         self.model_stops = 0
         self._log = log
-        self._unfinished: list[Op] = []
-        self._news: list[Outlet] = []
+        self._unfinished = Stack()
+        self._news = Stack()  # Of outlets.
 
     def count_unfinished(self) -> int:
-        return len(self._unfinished)
+        return self._unfinished.size
 
     def count_ended(self) -> int:
-        return self.accepted - len(self._unfinished)
+        return self.accepted - self._unfinished.size
 
     def unfinished(self) -> list[Op]:
         """Oldest first."""
-        return in_order(self._unfinished)
+        return in_order(self._unfinished.items())
 
     def accept(self, op: Op, now: int, since: int) -> None:
         model, queue = op._form.model, op._outlet.queue
         self.accepted += 1
-        op._accept(self.accepted, len(self._unfinished), now, since)
-        self._unfinished.append(op)
+        op._accept(self.accepted, self._unfinished.size, now, since)
+        self._unfinished.push(op)
         op._outlet.note_accepted(op)
         queue.in_flight += 1
         queue.counters.enqueued += 1
@@ -47,34 +49,37 @@ class Ledger:
         if op._session is not None:
             session: SessionState = op._session
             session.unfinished += 1
-        if self._log is not None:
-            self._log.add_depth(queue.name, now, queue.in_flight)
+        self.note_depth(queue, now)
 
-    def end(self, op: Op, now: int, problem: Problem | None) -> None:
-        """End an op that stands in no line any more."""
+    def fail(self, op: Op, now: int, problem: Problem) -> None:
+        op._fail_with(problem)
+        self.end(op, now)
+
+    def end(self, op: Op, now: int) -> None:
+        """End an op that stands in no line any more. It succeeds unless it has met a problem."""
         model, outlet = op._form.model, op._outlet
-        if problem is None and op._targets is not None:
-            problem = _fill(op._targets, op._outputs)
+        if op._problem is None and op._targets is not None:
+            op._doom(_fill(op._targets, op._outputs))
         if op._session is not None:
             session: SessionState = op._session
-            step = session.end(op, problem is None)
+            step = session.end(op)
             if step is not None:
                 self.next_steps.append(step)
-        op._end(now, problem)
+        op._end(now)
         last: Op = self._unfinished.pop()
         if last is not op:
-            self._unfinished[op._index] = last
+            self._unfinished.replace(op._index, last)
             last._move_to(op._index)
-        if problem is None:
+        if op.error is None:
             model.counts.add_success(op._ran - op._started)
         else:
-            model.counts.add_failure(problem.code, op._dropped)
+            model.counts.add_failure(op.error.code, op._dropped)
         if not op._stray:
             model.unfinished -= 1
             self.settle_stop(model)
         if outlet.note_ended(op) and not outlet.has_news:
             outlet.has_news = True
-            self._news.append(outlet)
+            self._news.push(outlet)
 
     def settle_stop(self, model: ScheduledModel) -> None:
         if model.state is _STOPPING and not model.unfinished:
@@ -82,32 +87,38 @@ class Ledger:
             self.model_stops += 1
 
     def has_news(self) -> bool:
-        return len(self._news) > 0
+        return self._news.size > 0
 
-    def pop_news(self) -> Outlet | None:
+    def pop_news(self) -> Outlet:
         """An outlet in which more ops have become ready."""
-        if not self._news:
-            return None
         outlet: Outlet = self._news.pop()
         outlet.has_news = False
         return outlet
 
-    def collect(self, outlet: Outlet, max_ops: int, now: int, into: list[Any], keep: bool) -> None:
+    def collect(self, outlet: Outlet, max_ops: int, now: int, keep: bool) -> list[Any]:
         """Dequeue ready ops, which frees their room. With `keep`, they await `outlet.let_go`."""
-        queue, count = outlet.queue, min(outlet.ready, max_ops)
-        for _ in range(count):
-            op = outlet.take()
-            if op.error is None:
-                queue.counters.succeeded += 1
-            else:
-                queue.counters.failed += 1
-            if self._log is not None:
-                self._log.add(_event_of(op, now))
-            if not keep:
-                outlet.let_go(op)
-            into.append(op)
-        queue.in_flight -= count
-        if count and self._log is not None:
+        ops = []
+        for _ in range(min(outlet.ready, max_ops)):
+            ops.append(self.collect_one(outlet, now, keep))
+        self.note_depth(outlet.queue, now)
+        return ops
+
+    def collect_one(self, outlet: Outlet, now: int, keep: bool) -> Op:
+        """A step of `collect`, which `note_depth` ends."""
+        op, queue = outlet.take(), outlet.queue
+        queue.in_flight -= 1
+        if op.error is None:
+            queue.counters.succeeded += 1
+        else:
+            queue.counters.failed += 1
+        if self._log is not None:
+            self._log.add(_event_of(op, now))
+        if not keep:
+            outlet.let_go(op)
+        return op
+
+    def note_depth(self, queue: Queue, now: int) -> None:
+        if self._log is not None:
             self._log.add_depth(queue.name, now, queue.in_flight)
 
 

@@ -18,7 +18,7 @@ cdef class Link(Line):
     cdef dict _lines
     cdef Heap _waiting
     cdef long long _started, _sequence
-    cdef bint may_start(self)
+    cdef bint may_start(self) noexcept
     @cython.locals(line=Line)
     cdef void add(self, Op op)
     @cython.locals(line=Line)

@@ -68,7 +68,7 @@ class Link(Line):
         try:
             duration = self._durations(op).draw(nb_batches, nb_batches * op._length)
         except Exception as error:
-            self._ledger.end(op, now, timing_problem(error))
+            self._ledger.fail(op, now, timing_problem(error))
             return
         self._durations(op).note(nb_batches, nb_batches * op._length, duration, now + duration)
         self._started, self._sequence, self._model = now, op._sequence, op._form.model.name

@@ -4,6 +4,7 @@ from mldev.core.models cimport Form
 from mldev.core.queues cimport Queue
 
 cdef long long NEVER, NOT_YET
+cdef bint _IS_SOURCE
 cdef object SUCCESS, NOT_PROCESSED, ERROR, MAX_LENGTH
 
 cdef class Line
@@ -24,20 +25,22 @@ cdef class Op:
     cdef bint _copy, _stray, _computed, _dropped
     cdef void _request(self, object model, object inputs, object timeout, object length)
     cdef object _seconds(self, long long ns)
-    cdef void _stage(self, Outlet outlet, Form form, object data, object targets, object session)
-    cdef void _unstage(self)
-    cdef void _clear(self, long long enqueued)
-    cdef void _accept(self, long long sequence, long long index, long long now, long long since)
+    cdef void _stage(self, Outlet outlet, Form form) noexcept
+    cdef void _carry(self, object data, object targets, object session) noexcept
+    cdef void _let_go(self) noexcept
+    cdef void _unload(self) noexcept
+    cdef void _accept(self, long long sequence, long long index, long long now, long long since) noexcept
     cdef void _disown(self, object problem)
-    cdef void _move_to(self, long long index)
+    cdef void _move_to(self, long long index) noexcept
     cdef Proxy _timeout_event(self)
-    cdef void _await_engine(self, long long now, long long counted_length, long long hold_until)
-    cdef void _start(self, long long now)
-    cdef void _keep_result(self, object outputs, object next_state)
-    cdef void _doom(self, object problem)
-    cdef void _drop(self)
-    cdef void _leave_engine(self, long long now)
-    cdef void _end(self, long long now, object problem)
+    cdef void _await_engine(self, long long now, long long counted_length, long long hold_until) noexcept
+    cdef void _start(self, long long now) noexcept
+    cdef void _keep_result(self, object outputs, object next_state) noexcept
+    cdef void _doom(self, object problem) noexcept
+    cdef void _fail_with(self, object problem) noexcept
+    cdef void _drop(self) noexcept
+    cdef void _leave_engine(self, long long now) noexcept
+    cdef void _end(self, long long now)
 
 cdef long long _as_timeout(object seconds)
 cdef long long _as_length(object length)
@@ -46,8 +49,8 @@ cdef class Line(Entry):
     cdef readonly Op first
     cdef readonly long long size
     cdef Op _last
-    cdef void append(self, Op op)
-    cdef void remove(self, Op op)
+    cdef void append(self, Op op) noexcept
+    cdef void remove(self, Op op) noexcept
     cpdef list ops(self)
 
 @cython.final
@@ -58,8 +61,9 @@ cdef class Outlet:
     cdef bint has_news, _ordered
     cdef list _ops
     cdef long long _head
-    cpdef void stage(self, Op op, Form form, object data, object targets, object session)
-    cpdef void let_go(self, Op op)
+    cpdef void stage(self, Op op, Form form) noexcept
+    cpdef void stage_with(self, Op op, Form form, object data, object targets, object session) noexcept
+    cpdef void let_go(self, Op op) noexcept
     cdef void note_accepted(self, Op op)
     cdef bint note_ended(self, Op op)
     @cython.locals(op=Op)

@@ -7,6 +7,7 @@ cdef class Queue(Entry):
     cdef readonly object name
     cdef readonly Counters counters
     cdef readonly long long size, weight, priority, in_flight
-    cdef long long turns_taken
+    cdef long long turns_taken, last_padded
+    cdef object last_form, last_lane
     cdef Heap lanes
-    cpdef long long room(self)
+    cpdef long long room(self) noexcept

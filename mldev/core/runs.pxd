@@ -3,6 +3,8 @@ from mldev.core.heap cimport Entry, Heap, Proxy
 from mldev.core.models cimport ScheduledModel
 from mldev.core.op cimport Line, Op
 
+cdef long long NEVER
+
 cdef class EngineState
 
 @cython.final
@@ -11,12 +13,13 @@ cdef class Run(Line):
     cdef readonly ScheduledModel model
     cdef readonly long long nb_batches, length, nb_ops, started, due
     cdef readonly bint chained, computing, abandoned
-    cdef long long held_since, switch, took
-    cdef bint lending, claims_calls, claims_time
+    cdef long long held_since, switch, took, ready
+    cdef bint lending, claims_calls, claims_time, has_deadlines
     cdef dict corrupted
-    cdef void begin_filling(self, ScheduledModel model)
-    cdef void add(self, Op op)
-    cdef void put_off(self, Op op)
+    cdef void begin_filling(self, ScheduledModel model) noexcept
+    cdef bint has_room_for(self, Op op) noexcept
+    cdef void add(self, Op op) noexcept
+    cdef void put_off(self, Op op) noexcept
     @cython.locals(op=Op)
     cpdef list remaining(self, list ops)
     @cython.locals(op=Op)
@@ -29,16 +32,16 @@ cdef class EngineState(Entry):
     cdef readonly ScheduledModel last_model
     cdef readonly bint hung
     cdef Proxy warmth
-    cdef long long switch_time(self, ScheduledModel model)
+    cdef long long switch_time(self, ScheduledModel model) noexcept
 
 @cython.final
 cdef class Engines:
     cdef readonly list all
     cdef readonly long long hangs
     cdef Heap _idle
-    cdef bint any_idle(self)
+    cdef bint any_idle(self) noexcept
     @cython.locals(warm=Proxy, engine=EngineState, chosen=EngineState)
     cpdef EngineState choose(self, ScheduledModel model)
-    cdef void hold(self, EngineState engine, Run run)
-    cdef void free(self, EngineState engine)
-    cdef void _leave_idle(self, EngineState engine)
+    cdef void hold(self, EngineState engine, Run run) noexcept
+    cdef void free(self, EngineState engine) noexcept
+    cdef void _leave_idle(self, EngineState engine) noexcept

@@ -7,6 +7,7 @@ from typing import Any
 
 from mldev.core.heap import Entry, Heap, Proxy
 from mldev.core.job import Job
+from mldev.core.limits import NEVER
 from mldev.core.models import ScheduledModel
 from mldev.core.op import Line, Op
 
@@ -21,6 +22,7 @@ class Run(Line):
     def __init__(self) -> None:
         Line.__init__(self)
         self.engine: Any = None  # None while it has lent its engine, and once it is abandoned.
+        self.corrupted: dict[Op, Random] | None = None
 
     def begin_filling(self, model: ScheduledModel) -> None:
         self.model = model
@@ -30,12 +32,22 @@ class Run(Line):
         self.took = 0  # The time that computing it has taken.
         self.computing = self.lending = self.abandoned = False
         self.claims_calls = self.claims_time = False
-        self.corrupted: dict[Op, Random] | None = None
+        self.has_deadlines = False
+        self.ready = 0  # When its newest op could join a run.
+
+    def has_room_for(self, op: Op) -> bool:
+        """An op that is too long for any run runs alone."""
+        return self.first is None or (
+            self.nb_batches + op._form.nb_batches <= self.model.max_batches
+            and self.length + op._counted_length <= self.model.max_total_length
+        )
 
     def add(self, op: Op) -> None:
         self.append(op)
         self.nb_batches += op._form.nb_batches
         self.length += op._counted_length
+        self.ready = max(self.ready, op._ready)
+        self.has_deadlines |= op._deadline != NEVER
 
     def put_off(self, op: Op) -> None:
         """Undo `add`, before the run starts."""
@@ -104,8 +116,10 @@ class Engines:
     def choose(self, model: ScheduledModel) -> EngineState | None:
         """An idle engine that last ran the model, else one that ran nothing, else the lowest."""
         if not model.pin:
-            warm: Proxy | None = model.warm_engines.first
-            return self._idle.first if warm is None else warm.owner  # type: ignore[no-any-return]
+            if model.warm_engines.first is None:
+                return self._idle.first  # type: ignore[no-any-return]
+            warm: Proxy = model.warm_engines.first
+            return warm.owner  # type: ignore[no-any-return]
         chosen = None
         for index in model.pin:
             engine = self.all[index]

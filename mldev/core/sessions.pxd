@@ -9,4 +9,4 @@ cdef class SessionState(Line):
     cdef readonly object value
     cdef readonly bint lost
     cdef Op step
-    cdef Op end(self, Op op, bint succeeded)
+    cdef Op end(self, Op op)

@@ -23,12 +23,12 @@ class SessionState(Line):
             raise StateError(f"cannot reset: the session has {self.unfinished} unfinished op(s)")
         self.value, self.lost = None, False
 
-    def end(self, op: Op, succeeded: bool) -> Op | None:
+    def end(self, op: Op) -> Op | None:
         """Note that one of its ops ends, and return the step that may go on now."""
         self.unfinished -= 1
         if op is not self.step:
             return None
-        if succeeded:
+        if op._problem is None:
             self.value = op._next_state
         elif op._started >= 0 and not self.model.revocable:
             self.value, self.lost = None, True

@@ -11,7 +11,7 @@ cdef class Buckets:
     cdef long long _limits[24]
     cdef long long _counts[24]
     cdef int _latest
-    cpdef void add(self, long long value)
+    cpdef void add(self, long long value) noexcept
 
 @cython.final
 cdef class ModelCounts:
@@ -20,8 +20,8 @@ cdef class ModelCounts:
     cdef readonly Buckets queue_wait, run_time, batch_size
     cdef long long _runs, _batches, _ops, _timed_ops, _min_latency, _max_latency
     cdef double _total_latency
-    cdef void add_run(self, long long nb_batches, long long took)
-    cdef void add_success(self, long long engine_time)
+    cdef void add_run(self, long long nb_batches, long long took) noexcept
+    cdef void add_success(self, long long engine_time) noexcept
     cpdef void add_failure(self, object code, bint dropped)
 
 @cython.final
@@ -33,6 +33,6 @@ cdef class Meter:
     cdef long long _start, _end
     @cython.locals(sizes=dict)
     cdef void add_run(self, object model, object nb_batches, long long started)
-    cdef void add_engine_time(self, int engine, long long start, long long end)
-    cdef void add_link_time(self, int direction, long long start, long long end)
-    cdef long long _measured(self, long long start, long long end)
+    cdef void add_engine_time(self, int engine, long long start, long long end) noexcept
+    cdef void add_link_time(self, int direction, long long start, long long end) noexcept
+    cdef long long _measured(self, long long start, long long end) noexcept

@@ -104,7 +104,7 @@ class Driver:
         """Wake whoever the scheduler's latest steps concern, and set the alarm."""
         scheduler = self.scheduler
         while scheduler.ledger.has_news():
-            scheduler.ledger.pop_news().listener()  # type: ignore[union-attr, misc]
+            scheduler.ledger.pop_news().listener()  # type: ignore[misc]
         run = scheduler.pop_run_news()
         while run is not None:
             if run in self.leases:

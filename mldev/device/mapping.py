@@ -128,9 +128,8 @@ class Mapping:
                 await join([feeder])
 
     def _collect(self) -> None:
-        ops: list[Op] = []
         outlet, driver = self._outlet, self._driver
-        driver.scheduler.ledger.collect(outlet, outlet.ready, driver.now(), ops, True)
+        ops = driver.scheduler.ledger.collect(outlet, outlet.ready, driver.now(), True)
         if self._ahead.outputs_vary:
             self._ahead.note_outputs(ops)
         self._ended.extend(ops)

@@ -1,6 +1,7 @@
 cimport cython
 from mldev.core.op cimport Outlet
 from mldev.core.scheduler cimport Scheduler
+from mldev.core.stack cimport Stack
 from mldev.harness.runners.books cimport Books, Request
 from mldev.harness.runners.client cimport Client, Route
 
@@ -9,16 +10,16 @@ cdef object _STARTED
 
 cdef class VirtualRunner(Client):
     cdef Scheduler _scheduler
-    cdef list _outlets, _forms, _timeouts, _spare, _collected
+    cdef list _outlets, _forms, _timeouts, _spare
     cdef long long _now
     @cython.locals(now=cython.longlong, upcoming=cython.longlong)
     cpdef object run(self)
-    @cython.locals(op=Request, spare=list)
+    @cython.locals(op=Request, spare=Stack)
     cdef void _collect(self, long long now)
     cpdef bint is_open(self)
     @cython.locals(outlet=Outlet)
     cpdef long long room(self, Py_ssize_t queue_pair)
-    @cython.locals(outlet=Outlet, spare=list, op=Request)
+    @cython.locals(outlet=Outlet, spare=Stack, op=Request)
     cpdef void enqueue(
         self, Route route, long long count, long long scheduled, long long length, object caller
     )

@@ -8,6 +8,7 @@ from mldev.core.models import Form, Problem, ScheduledModel
 from mldev.core.op import Outlet
 from mldev.core.queues import Queue
 from mldev.core.scheduler import Scheduler
+from mldev.core.stack import Stack
 from mldev.errors import ErrorCode
 from mldev.harness.report.recorder import Recorder
 from mldev.harness.runners.books import Books, Request
@@ -48,8 +49,7 @@ class VirtualRunner(Client):
         for form, batches in zip(self._forms, loaded.batches, strict=True):
             form.approve(batches, (), merge_key=())
         self._timeouts = [stream.timeout for stream in scenario.streams]
-        self._spare: list[list[Request]] = [[] for _ in scenario.streams]
-        self._collected: list[Any] = []
+        self._spare = [Stack() for _ in scenario.streams]  # Ops that can be sent again.
 
     def run(self) -> Recorder:
         scheduler = self._scheduler
@@ -72,14 +72,13 @@ class VirtualRunner(Client):
     def _collect(self, now: int) -> None:
         ledger = self._scheduler.ledger
         while ledger.has_news():
-            ledger.collect(ledger.pop_news(), NEVER, now, self._collected, False)  # type: ignore[arg-type]
-        if self._collected:
-            for op in self._collected:
+            outlet = ledger.pop_news()
+            while outlet.ready:
+                op: Request = ledger.collect_one(outlet, now, False)  # type: ignore[assignment]
                 self.receive(op, now, True)
-                spare: list[Request] = self._spare[op.stream]
-                spare.append(op)
-            while self._collected:  # Unlike `clear`, this keeps the list's memory.
-                self._collected.pop()
+                spare: Stack = self._spare[op.stream]
+                spare.push(op)
+            ledger.note_depth(outlet.queue, now)
 
     def is_open(self) -> bool:
         return self._scheduler.state is _STARTED
@@ -90,9 +89,9 @@ class VirtualRunner(Client):
 
     def enqueue(self, route: Route, count: int, scheduled: int, length: int, caller: Any) -> None:
         outlet: Outlet = self._outlets[route.queue_pair]
-        spare: list[Request] = self._spare[route.stream]
+        spare: Stack = self._spare[route.stream]
         for _ in range(count):
-            op = spare.pop() if spare else Request(None, timeout=self._timeouts[route.stream])  # type: ignore[arg-type]
+            op = spare.pop() if spare.size else Request(None, timeout=self._timeouts[route.stream])  # type: ignore[arg-type]
             op.address(route.stream, scheduled, length, caller)
-            outlet.stage(op, self._forms[route.stream], None, None, None)
+            outlet.stage(op, self._forms[route.stream])
             self._scheduler.accept(op, self._now, self._now)
