@@ -1,6 +1,7 @@
 """How long a run or a transfer takes, and how long it is expected to, in nanoseconds."""
 
 from collections import deque
+from typing import Any
 
 from mldev.arguments import MAX_SECONDS, as_seconds
 from mldev.timing.base import BoundTiming
@@ -23,7 +24,7 @@ class Durations:
         self._draw_seconds = None if timing is None else timing.draw_seconds
         self._mean_seconds = None if timing is None else timing.mean_seconds
         self._draw_jitter = None if timing is None else timing.draw_jitter
-        self._means: dict[int, float] = {}
+        self._means: list[Any] = []  # By batch count, once asked for.
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
 
     def draw(self, nb_batches: int, length: int) -> int:
@@ -56,10 +57,11 @@ class Durations:
             self._recent.append((max(nb_batches, length), took, ended))
 
     def _mean(self, nb_batches: int) -> float:
-        mean = self._means.get(nb_batches)
-        if mean is None:
-            mean = self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
-        return mean
+        while len(self._means) <= nb_batches:
+            self._means.append(None)
+        if self._means[nb_batches] is None:
+            self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
+        return self._means[nb_batches]  # type: ignore[no-any-return]
 
     def _checked(self, seconds: object, nb_batches: int) -> float:
         if type(seconds) is float and 0 <= seconds <= MAX_SECONDS:

@@ -36,10 +36,10 @@ class Ledger:
     def accept(self, op: Op, now: int, since: int) -> None:
         model, queue = op._form.model, op._outlet.queue
         self.accepted += 1
+        queue.in_flight += 1
         op._accept(self.accepted, self._unfinished.size, now, since)
         self._unfinished.push(op)
         op._outlet.note_accepted(op)
-        queue.in_flight += 1
         queue.counters.enqueued += 1
         if model.state is _STARTED:
             model.unfinished += 1

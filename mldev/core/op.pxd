@@ -21,7 +21,7 @@ cdef class Op:
     cdef Op _ahead, _behind
     cdef Proxy _expiry
     cdef long long _timeout, _length, _sequence, _index, _deadline, _counted_length, _hold_until
-    cdef long long _enqueued, _ready, _started, _ran, _ended
+    cdef long long _depth, _enqueued, _ready, _started, _ran, _ended
     cdef bint _copy, _stray, _computed, _dropped
     cdef void _request(self, object model, object inputs, object timeout, object length)
     cdef object _seconds(self, long long ns)

@@ -31,8 +31,9 @@ cdef class Meter:
     cdef readonly dict run_sizes
     cdef readonly set hung
     cdef long long _start, _end
-    @cython.locals(sizes=dict)
-    cdef void add_run(self, object model, object nb_batches, long long started)
+    cdef object _model
+    cdef list _sizes
+    cdef void add_run(self, object model, Py_ssize_t nb_batches, long long started)
     cdef void add_engine_time(self, int engine, long long start, long long end) noexcept
     cdef void add_link_time(self, int direction, long long start, long long end) noexcept
     cdef long long _measured(self, long long start, long long end) noexcept

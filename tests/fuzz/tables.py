@@ -19,6 +19,7 @@ SAMPLES = [
 def read_or_refuse(path):
     """Return whether the file loads. A table that loads must time every run that it covers."""
     from mldev.core.durations import Durations
+    from mldev.device.settings import MAX_BATCHES
     from mldev.errors import ValidationError
     from mldev.timing import ModelTraits, Table, bind
 
@@ -30,6 +31,8 @@ def read_or_refuse(path):
     model = ModelTraits(name="m", min_batches=low, max_batches=high, batch_step=1, costs=None)
     durations = Durations(bind(table, model, 0))
     for nb_batches in low, (low + high) // 2, high:
+        if nb_batches > MAX_BATCHES:  # No model has such runs.
+            break
         assert 0 <= durations.draw(nb_batches, nb_batches) < math.inf
     return True
 

@@ -30,10 +30,13 @@ class Histogram:
     def add(self, durations: Array) -> None:
         if durations.size:
             values = durations.astype(np.float64)
-            buckets = ((values + _OFFSET_NS).view(np.int64) >> _DROPPED_BITS) - _FIRST_BUCKET
-            self._grow(int(buckets.max()) + 1)
-            np.add.at(self._counts, buckets, 1)
-            np.add.at(self._sums, buckets, values)
+            buckets = (values + _OFFSET_NS).view(np.int64)
+            buckets >>= _DROPPED_BITS
+            buckets -= _FIRST_BUCKET
+            counts = np.bincount(buckets)
+            self._grow(counts.size)
+            self._counts[: counts.size] += counts
+            self._sums[: counts.size] += np.bincount(buckets, values)
             self.count += durations.size
             self._highest = max(self._highest, int(durations.max()))
 

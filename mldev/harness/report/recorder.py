@@ -90,31 +90,31 @@ class Depth:
     window_areas: Array = attrs.Factory(_series)
     _peaks_on_entry: Array = attrs.Factory(_series)
     _at_window_starts: Array = attrs.Factory(_series)
-    _still_in_flight: Array = attrs.Factory(lambda: np.zeros(0, np.int64))
 
     @property
     def window_peaks(self) -> Array:
         return np.maximum(self._peaks_on_entry, self._at_window_starts)
 
-    def add(self, enqueued: Array, dequeued: Array, warmup: int, edges: Array) -> None:
-        """Take the next ops to leave. A queue pair keeps order, so both arrays are sorted."""
+    def add(
+        self, enqueued: Array, dequeued: Array, depths: Array, warmup: int, edges: Array
+    ) -> None:
+        """Take the next ops to leave, with the depth that each made on entry.
+
+        A queue pair keeps order, so both times are sorted.
+        """
         end, self.last_left = edges[-1], int(dequeued[-1])
-        self.left_over += int(np.count_nonzero(dequeued > end))
-        self.area += float(
-            (dequeued.clip(warmup, end) - enqueued.clip(warmup, end)).sum(dtype=np.float64)
-        )
-        self.window_areas += np.diff(_time_since(enqueued, edges) - _time_since(dequeued, edges))
-        # An op finds ahead of it the earlier ones that have not left yet.
-        leaving = np.concatenate([self._still_in_flight, dequeued])
-        entered = np.arange(self._still_in_flight.size, leaving.size) + 1
-        depths = np.maximum(entered - leaving.searchsorted(enqueued, "right"), 1)
-        self.peak = int(depths.max(initial=self.peak, where=dequeued >= warmup))
-        np.maximum.at(self._peaks_on_entry, _windows(enqueued, edges), depths.astype(np.float64))
+        self.left_over += dequeued.size - int(dequeued.searchsorted(end, "right"))
+        marks = np.append(edges, warmup)
+        areas = _time_since(enqueued, marks) - _time_since(dequeued, marks)
+        self.area += float(areas[-2] - areas[-1])
+        self.window_areas += np.diff(areas[:-1])
+        self.peak = int(depths[dequeued.searchsorted(warmup) :].max(initial=self.peak))
+        windows, firsts, _ = _windows(enqueued, edges)
+        _raise_peaks(self._peaks_on_entry, windows, np.maximum.reduceat(depths, firsts))
         starts = edges[:-1]
         self._at_window_starts += enqueued.searchsorted(starts) - dequeued.searchsorted(
             starts, "right"
         )
-        self._still_in_flight = leaving[leaving.searchsorted(enqueued[-1], "right") :]
 
     def merge(self, other: Self) -> None:
         self.peak = max(self.peak, other.peak)
@@ -125,16 +125,28 @@ class Depth:
         self._peaks_on_entry = np.maximum(self._peaks_on_entry, other.window_peaks)
 
 
-def _windows(times: Array, edges: Array) -> Array:
-    """The window of each time. One after the end counts as in the last."""
-    return edges[1:-1].searchsorted(times, "right")
+def _windows(times: Array, edges: Array) -> tuple[Array, Array, Array]:
+    """The windows of some sorted times, the index of the first in each, and how many each has.
+
+    A time after the end counts as in the last window.
+    """
+    cuts = times.searchsorted(edges)
+    cuts[0], cuts[-1] = 0, times.size
+    counts = cuts[1:] - cuts[:-1]
+    (windows,) = counts.nonzero()
+    return windows, cuts[windows], counts[windows]
+
+
+def _raise_peaks(peaks: Array, windows: Array, values: Array) -> None:
+    peaks[windows] = np.maximum(peaks[windows], values)
 
 
 def _time_since(events: Array, edges: Array) -> Array:
     """For each edge, the sum of the time since each of the sorted events before it."""
     before = events.searchsorted(edges)
-    sums = np.concatenate([[0.0], np.cumsum(events - events[0], dtype=np.float64)])
-    elapsed: Array = before * (edges - events[0]).astype(np.float64) - sums[before]
+    sums = (events - events[0]).astype(np.float64).cumsum()
+    earlier = np.where(before, sums[before - 1], 0.0)
+    elapsed: Array = before * (edges - events[0]).astype(np.float64) - earlier
     return elapsed
 
 
@@ -174,32 +186,33 @@ class Recorder:
         outbound: Array | int = 0,
         host: Array | int = 0,
     ) -> None:
-        """Take ops by their times, and by how long they spent on or waiting for each link.
+        """Take a stream's next ops by their times, and by how long each link kept them.
 
         An op has `completed` once it has crossed the second link. `host` is added to its latency.
         """
         tally, latency = self.streams[stream], dequeued - scheduled + host
-        tally.delivered += int(np.count_nonzero((dequeued >= self.warmup) & (dequeued <= self.end)))
-        measured = scheduled >= self.warmup
-        link, queue, run, *_ = parts = np.broadcast_arrays(
-            inbound + outbound,
-            started - scheduled - inbound,
-            completed - started - outbound,
-            dequeued - completed,
-            host,
-        )
+        first, last = dequeued.searchsorted([self.warmup, self.end + 1])
+        tally.delivered += int(last - first)
+        measured = slice(int(scheduled.searchsorted(self.warmup)), None)
+        queue, run = started - scheduled, completed - started
+        if self._has_links[stream]:
+            queue, run = queue - inbound, run - outbound
+            tally.link.add(np.broadcast_to(inbound + outbound, queue.shape)[measured])
         tally.latency.add(latency[measured])
         tally.queue_wait.add(queue[measured])
         tally.service.add(run[measured])
-        if self._has_links[stream]:
-            tally.link.add(link[measured])
-        windows = _windows(scheduled, self.edges)
-        tally.window_counts += np.bincount(windows, minlength=WINDOWS)
-        tally.window_sums += np.bincount(windows, latency, WINDOWS)
-        np.maximum.at(tally.window_peaks, windows, latency.astype(np.float64))
+        windows, firsts, counts = _windows(scheduled, self.edges)
+        tally.window_counts[windows] += counts
+        tally.window_sums[windows] += np.add.reduceat(latency.astype(np.float64), firsts)
+        _raise_peaks(tally.window_peaks, windows, np.maximum.reduceat(latency, firsts))
         for limit in self._limits[stream]:
-            if (slow := np.flatnonzero(measured & (latency > to_ns(limit)))).size:
-                tally.slow[limit].window_counts += np.bincount(windows[slow], minlength=WINDOWS)
+            slow = np.flatnonzero(latency[measured] > to_ns(limit)) + measured.start
+            if slow.size:
+                windows, _, counts = _windows(scheduled[slow], self.edges)
+                tally.slow[limit].window_counts[windows] += counts
+                parts = np.broadcast_arrays(
+                    inbound + outbound, queue, run, dequeued - completed, host
+                )
                 tally.slow[limit].part_sums += [part[slow].sum(dtype=np.float64) for part in parts]
 
     def add_failure(

@@ -1,8 +1,6 @@
 cimport cython
 from mldev.core.op cimport Op
 
-cdef Py_ssize_t _COLUMNS
-
 @cython.final
 cdef class Request(Op):
     cdef readonly Py_ssize_t stream
@@ -16,5 +14,5 @@ cdef class Books:
     cdef readonly long long origin
     cdef object _progress, _reported, _queue_pairs, _engines, _table, _host, _rng
     cdef long long[::1] _cells
-    cdef Py_ssize_t _filled
+    cdef Py_ssize_t _filled, _rows
     cpdef void add(self, Request op, long long now, bint is_right)

@@ -13,10 +13,10 @@ from mldev.harness.scenario.specs import Scenario
 from mldev.tensor import Array
 from mldev.timing import Table
 
-_COLUMNS = 8
+_COLUMNS = 9
 # Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
 # holds up the event loop.
-_ROWS = {"virtual": (8192, 2048, 1 << 17), "real": (512, 128, 1 << 14)}
+_ROWS = {"virtual": (12_288, 4096, 1 << 18), "real": (512, 128, 1 << 14)}
 
 
 class Request(Op):
@@ -44,9 +44,9 @@ class Books:
         self._host = _host_times(scenario)
         self._rng = np.random.default_rng([scenario.seed, 0, 2])
         least, each, most = _ROWS[scenario.clock]
-        self._table = np.empty(
-            (min(least + each * len(scenario.streams), most), _COLUMNS), np.int64
-        )
+        # Columns that are a multiple of a page apart would share a few lines of the cache.
+        self._rows = min(least + each * len(scenario.streams), most) + 8
+        self._table = np.empty((_COLUMNS, self._rows), np.int64)
         self._cells = self._table.reshape(-1).data
         self._filled = 0
 
@@ -57,32 +57,33 @@ class Books:
 
     def add(self, op: Request, now: int, is_right: bool) -> None:
         """Book an op that was dequeued at `now`, with the right outputs or not."""
-        at, origin = self._filled, self.origin
-        self._cells[at] = op.stream
-        self._cells[at + 1] = op.scheduled
-        self._cells[at + 2] = op._enqueued - origin
-        self._cells[at + 3] = op._ready - origin
-        self._cells[at + 4] = op._started - origin
-        self._cells[at + 5] = op._ran - origin
-        self._cells[at + 6] = op._ended - origin if op.error is None and is_right else -1
-        self._cells[at + 7] = now
+        row, rows, origin = self._filled, self._rows, self.origin
+        self._cells[row] = op.stream
+        self._cells[row + rows] = op.scheduled
+        self._cells[row + 2 * rows] = op._enqueued - origin
+        self._cells[row + 3 * rows] = op._ready - origin
+        self._cells[row + 4 * rows] = op._started - origin
+        self._cells[row + 5 * rows] = op._ran - origin
+        self._cells[row + 6 * rows] = op._ended - origin if op.error is None and is_right else -1
+        self._cells[row + 7 * rows] = now
+        self._cells[row + 8 * rows] = op._depth
         if op.error is not None:
             self.recorder.add_failure(op.stream, op.scheduled, op.error.code.name, 1, op._dropped)
         elif not is_right:
             self.recorder.add_failure(op.stream, op.scheduled, "INVALID_OUTPUT")
-        self._filled += _COLUMNS
-        if self._filled == len(self._cells):
+        self._filled += 1
+        if self._filled == rows:
             self._sum_up()
 
     def _sum_up(self) -> None:
-        rows, recorder = self._table[: self._filled // _COLUMNS], self.recorder
+        columns, recorder = self._table[:, : self._filled], self.recorder
         self._filled = 0
-        self.note_time(int(rows[-1, 7]))
-        for index, own in _split(rows, self._queue_pairs[rows[:, 0]]):
-            recorder.depths[index].add(own[2], own[7], recorder.warmup, recorder.edges)
-        if (failed := rows[:, 6] < 0).any():
-            rows = rows[~failed]
-        for stream, own in _split(rows, rows[:, 0]):
+        self.note_time(int(columns[7, -1]))
+        for index, own in _split(columns, self._queue_pairs):
+            recorder.depths[index].add(own[2], own[7], own[8], recorder.warmup, recorder.edges)
+        if columns[6].min() < 0:
+            columns = columns.compress(columns[6] >= 0, axis=1)
+        for stream, own in _split(columns[:8], np.arange(self._queue_pairs.size)):
             _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
             host = self._host.get(stream)
             recorder.add_successes(
@@ -110,7 +111,9 @@ class Books:
         recorder.busy = list(meter.engine_time)[: self._engines]
         recorder.link_busy = dict(zip(("in", "out"), meter.link_time, strict=True))
         for name, sizes in meter.run_sizes.items():
-            recorder.batch_sizes[name].update(sizes)
+            recorder.batch_sizes[name].update(
+                {size: runs for size, runs in enumerate(sizes) if runs}
+            )
         return recorder
 
 
@@ -126,11 +129,12 @@ def _host_times(scenario: Scenario) -> dict[int, Array]:
     }
 
 
-def _split(rows: Array, keys: Array) -> list[tuple[int, Array]]:
-    """For each key, the columns of its rows, in their order."""
-    counts = np.bincount(keys)
+def _split(columns: Array, key_of_stream: Array) -> list[tuple[int, Array]]:
+    """For each key that has rows, the columns of those, in their order."""
+    if columns.size and (key_of_stream == key_of_stream[0]).all():
+        return [(int(key_of_stream[0]), columns)]
+    keys = key_of_stream.astype(np.int16).take(columns[0])
+    columns, counts = columns.take(keys.argsort(kind="stable"), axis=1), np.bincount(keys)
+    ends = counts.cumsum()
     present = np.flatnonzero(counts).tolist()
-    if len(present) > 1:
-        rows = rows.take(keys.astype(np.int16).argsort(kind="stable"), axis=0)
-    columns, ends = np.ascontiguousarray(rows.T), np.cumsum(counts)
     return [(key, columns[:, ends[key] - counts[key] : ends[key]]) for key in present]
