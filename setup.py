@@ -18,8 +18,6 @@ DIRECTIVES = {
     "nonecheck": True,
     "initializedcheck": False,
     "auto_pickle": False,
-    "embedsignature": True,
-    "embedsignature.format": "clinic",
 }
 
 

@@ -6,7 +6,7 @@ from mldev.core.scheduler cimport Scheduler
 from mldev.device.crew cimport Crew
 
 cdef long long NEVER
-cdef object _running_loop, _STARTED
+cdef object _running_loop, _this_thread, _STARTED
 
 @cython.final
 cdef class Driver:
@@ -17,10 +17,11 @@ cdef class Driver:
     cdef object _work, _published, _alarm, _thread_id
     cdef list _cancelled
     cdef long long _alarm_due, _progress
-    cdef bint _punctual
+    cdef bint _punctual, _on_loop
     cpdef long long enter(self)
     @cython.locals(now=cython.longlong)
     cpdef long long catch_up(self)
+    cdef void note_on_loop(self, bint on_loop) noexcept
     cpdef void publish(self)
     @cython.locals(work=object)
     cpdef object pop(self)

@@ -22,7 +22,7 @@ from mldev.device.waiters import Admission, Waiters
 from mldev.engines.threads import Threads
 from mldev.errors import ErrorCode, StateError
 
-_running_loop = asyncio._get_running_loop
+_running_loop, _this_thread = asyncio._get_running_loop, threading.get_ident
 _STARTED = DeviceState.STARTED
 _CANCELLED = Problem(ErrorCode.FLUSHED, "its caller was cancelled")
 
@@ -57,11 +57,12 @@ class Driver:
         self._work = work
         self._published = scheduler.state
         self._cancelled: list[Op] = []
-        self._alarm_due, self._punctual = NEVER, False
+        self._alarm_due = NEVER
+        self._punctual = self._on_loop = False
         self._progress = self._thread_id = 0
 
     def _bind(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self._thread_id = loop, threading.get_ident()
+        self.loop, self._thread_id = loop, _this_thread()
         self.clock = Clock(loop)
         self.threads = Threads(loop, "mldev-engine")
         self.poller = Poller(self.clock, self.scheduler.ledger, self.threads, self.watchers)
@@ -73,16 +74,21 @@ class Driver:
 
         The first loop to call is the device's, and a call from another loop or thread is refused.
         """
-        loop = _running_loop()
-        if loop is not self.loop:
-            self._admit_stranger(loop)
+        if not (self._on_loop and _this_thread() == self._thread_id):
+            loop = _running_loop()
+            if loop is not self.loop:
+                self._admit_stranger(loop)
         return 0 if self.loop is None else self.catch_up()
+
+    def note_on_loop(self, on_loop: bool) -> None:
+        """Around a callback that makes many calls, since asking for the loop is a system call."""
+        self._on_loop = on_loop
 
     def _admit_stranger(self, loop: asyncio.AbstractEventLoop | None) -> None:
         if self.loop is None and loop is not None:
             self._bind(loop)
         elif self.scheduler.state is not DeviceState.CLOSED and (
-            loop is not None or threading.get_ident() != self._thread_id
+            loop is not None or _this_thread() != self._thread_id
         ):
             raise StateError(
                 f"{self.name} belongs to another event loop or thread; reach it with "
@@ -105,11 +111,10 @@ class Driver:
         scheduler = self.scheduler
         while scheduler.ledger.has_news():
             scheduler.ledger.pop_news().listener()  # type: ignore[misc]
-        run = scheduler.pop_run_news()
-        while run is not None:
+        while scheduler.run_news:
+            run = scheduler.run_news.pop()
             if run in self.leases:
                 self.leases[run].hear_news()
-            run = scheduler.pop_run_news()
         if scheduler.state is not self._published:
             self._publish_state()
         wanted = scheduler.wanted_workers()
