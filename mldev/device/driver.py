@@ -185,7 +185,9 @@ class Driver:
             self.poller.note_empty_call()
 
     def cancel_call(self, op: Op) -> None:
-        """The next `enter` withdraws them all, oldest first: a TaskGroup's order is by chance."""
+        """Those of one turn are withdrawn oldest first, since a TaskGroup's order is by chance."""
+        if not self._cancelled:
+            self.loop.call_soon(self.catch_up)
         self._cancelled.append(op)
 
     def flush(self, ops: list[Op], why: str, *, tell: bool) -> None:

@@ -1,6 +1,8 @@
-"""What a model and a session both offer: `infer`."""
+"""What a model and a session both offer: `infer`.
 
-import asyncio
+It is not compiled, since anyio accepts only Python's own coroutines.
+"""
+
 from typing import Any
 
 from mldev.core.op import Op
@@ -30,12 +32,8 @@ class Endpoint(Target):
         seconds after the call. `length` is the size of each batch, in the model's own unit.
         Cancelled, it is withdrawn or its result dropped.
         """
-        call = self._calls.begin(self, inputs, priority, timeout, length)
-        try:
-            await (call if call.is_sent else self._calls.wait_and_run(call, wait))
-        except asyncio.CancelledError:
-            self._deployment.driver.catch_up()
-            raise
+        call = self._calls.begin(self, inputs, wait, priority, timeout, length)
+        await call
         return call.outputs
 
     def _count_batches(self, op: Op) -> int:
