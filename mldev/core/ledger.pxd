@@ -11,7 +11,7 @@ cdef object _STARTED, _STOPPING
 cdef class Ledger:
     cdef readonly long long accepted, model_stops
     cdef Line next_steps
-    cdef object _log
+    cdef object _log, _on_failure
     cdef Stack _unfinished, _news
     cpdef long long count_unfinished(self) noexcept
     cpdef long long count_ended(self) noexcept

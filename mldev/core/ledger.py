@@ -1,6 +1,7 @@
 """The books on ops: each is accepted once, ends once and is collected once."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from mldev.core.events import EventLog, OpEvent
 from mldev.core.lifecycle import ModelState
@@ -11,15 +12,18 @@ from mldev.core.sessions import SessionState
 from mldev.core.stack import Stack
 from mldev.errors import ErrorCode
 
+OnFailure: TypeAlias = Callable[[str, ErrorCode], object]
+"""Hears a failed op's model and code, and must not call the scheduler."""
+
 _STARTED, _STOPPING = ModelState.STARTED, ModelState.STOPPING
 
 
 class Ledger:
-    def __init__(self, log: EventLog | None) -> None:
+    def __init__(self, log: EventLog | None, on_failure: OnFailure | None) -> None:
         self.accepted = 0
         self.next_steps = Line()  # Steps whose session has just become free.
         self.model_stops = 0
-        self._log = log
+        self._log, self._on_failure = log, on_failure
         self._unfinished = Stack()
         self._news = Stack()  # Of outlets.
 
@@ -74,6 +78,8 @@ class Ledger:
             model.counts.add_success(op._ran - op._started)
         else:
             model.counts.add_failure(op.error.code, op._dropped)
+            if self._on_failure is not None:
+                self._on_failure(model.name, op.error.code)
         if not op._stray:
             model.unfinished -= 1
             self.settle_stop(model)

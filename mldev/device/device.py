@@ -25,6 +25,7 @@ from mldev.device.driver import Driver
 from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
 from mldev.device.leases import lending
+from mldev.device.logs import log_failed_op
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
 from mldev.device.selftest import run_selftest
@@ -82,6 +83,7 @@ class Device:
             faults=faults if isinstance(faults, Iterable) else [faults],
             log=self._timeline,
             meter=_meter,
+            on_failure=log_failed_op,
         )
         self._driver = Driver(self._scheduler, f"device {self.device_id}", work)
         self._catalog = Catalog(self._driver, self.info, self.device_id, self.seed)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from mldev.core.job import Job
 from mldev.core.runs import Run
 from mldev.device.driver import Driver, current_run
+from mldev.device.logs import STUCK_SECONDS, log_stuck_call
 from mldev.device.waiters import Waiters, resolve
 from mldev.engines.base import Interrupt
 from mldev.engines.program import Outcome
@@ -25,7 +26,7 @@ class Lease:
 
     __slots__ = (
         *("_arrived", "_borrowers", "_engine", "_in_call", "_interrupt", "_left", "_outcome"),
-        *("_returning", "_run", "driver", "engine_index"),
+        *("_returning", "_warning", "_run", "driver", "engine_index"),
     )
 
     def __init__(self, driver: Driver, run: Run) -> None:
@@ -38,6 +39,7 @@ class Lease:
         self._interrupt: Interrupt | None = None
         self._arrived: asyncio.Future[None] | None = None
         self._returning: Waiters | None = None
+        self._warning: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         self.driver.leases[self._run] = self
@@ -87,12 +89,17 @@ class Lease:
             self._returning.wake()
 
     def _stop_call(self) -> None:
+        if self._in_call and self._warning is None and not self.driver.loop.is_closed():
+            name = self._run.model.name
+            self._warning = self.driver.loop.call_later(STUCK_SECONDS, log_stuck_call, name)
         interrupt, self._interrupt = self._interrupt, None
         if interrupt is not None and self._in_call:
             interrupt()
 
     def _release(self) -> None:
         self._engine = self._outcome = None
+        if self._warning is not None:
+            self._warning.cancel()
         del self.driver.leases[self._run]
         self.driver.scheduler.release(self._run, self.driver.catch_up())
         if self._returning is not None:

@@ -31,6 +31,7 @@ failures = 0
 for topic in topics:
     print(f"\n== {topic}", flush=True)
     # A process each, so that no topic inherits another's heap, threads or imports.
-    command = [sys.executable, "-m", f"benchmarks.{topic}"]
+    # -P, so that the checkout does not hide the installed, compiled package.
+    command = [sys.executable, "-P", "-m", f"benchmarks.{topic}"]
     failures += subprocess.run(command, env=environment, check=False).returncode != 0
 sys.exit(failures)

@@ -152,7 +152,7 @@ def main():
         {
             "batched": (best_settings(batched_callers, SIZES, waits), 2.5),
             "async-batcher": (best_settings(async_batcher_callers, SIZES, waits), 2.5),
-            "a hand-written batcher": (best_settings(hand_written_callers, SIZES), 1),
+            "a hand-written batcher": (best_settings(hand_written_callers, SIZES), 1.2),
         },
     )
     compare(

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import mldev
-from benchmarks.matmul import SAMPLES, graph, race, timed, verdict
+from benchmarks.matmul import SAMPLES, check, graph, matmul, race, timed, verdict
 from support.corpus import Expected, model_paths
 
 OPS = 16_384
@@ -113,6 +113,63 @@ def costs():
         print(f"rate of {harder} against {easier}: {verdict(times[easier] / times[harder], 0.5)}")
 
 
+async def waiting_models(count, calls=20_000):
+    """Each of `count` models gets lone calls, all of which wait out `max_wait`."""
+    async with mldev.Device() as device:
+        loaded = graph(blocking=False)
+        models = [await device.deploy(loaded, merge=True, max_wait=1) for _ in range(count)]
+
+        async def caller(index):
+            await asyncio.sleep(index / count)
+            for _ in range(calls // count):
+                result = await models[index].infer(SAMPLES[0])
+            return result
+
+        return await cpu_time(asyncio.gather(*map(caller, range(count))), calls)
+
+
+async def awaiting_engines(count, calls=20_000):
+    """Each of `count` engines is in an async function, and they return one by one."""
+
+    async def slow(rows):
+        await asyncio.sleep(1)
+        return matmul(rows)
+
+    async with mldev.Device(engines=count) as device:
+        plain = graph()
+        infos = plain.input_infos, plain.output_infos
+        model = await device.deploy(mldev.Graph.from_function(slow, *infos, concurrent=True))
+
+        async def caller(index):
+            await asyncio.sleep(index / count)
+            for _ in range(calls // count):
+                result = await model.infer(SAMPLES[0])
+            return result
+
+        return await cpu_time(asyncio.gather(*map(caller, range(count))), calls)
+
+
+async def cpu_time(work, ops):
+    start = time.process_time()
+    results = await work
+    seconds = time.process_time() - start
+    check(results[:1])
+    return seconds / ops
+
+
+def crowds():
+    for what, measure, few, many in [
+        ("models that wait out max_wait", waiting_models, 100, 1000),
+        ("engines in async functions", awaiting_engines, 50, 500),
+    ]:
+        rounds = [[mldev.simulate(measure, count) for count in (few, many)] for _ in range(3)]
+        small, large = map(min, zip(*rounds, strict=True))
+        print(
+            f"{many:,} {what}: {large * 1e6:.0f} us an op; "
+            f"rate against {few}: {verdict(small / large, 0.5)}"
+        )
+
+
 async def tensor_size(elements, count, copy):
     info, rows = mldev.TensorInfo((1, elements)), np.ones((1, elements), np.float32)
     async with mldev.Device() as device:
@@ -179,6 +236,7 @@ def main():
             asyncio.run(stalls(path))
     asyncio.run(memory_over_a_long_map())
     costs()
+    crowds()
     for elements, count in ((1, 100_000), (4 << 20, 64)):
         for copy in (True, False):
             asyncio.run(tensor_size(elements, count, copy))

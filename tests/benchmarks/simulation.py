@@ -1,4 +1,4 @@
-"""A virtual load test against the same system in SimPy, and its time and memory at 20 M ops.
+"""A virtual load test against the same system in SimPy, and its time and memory at 10 M ops.
 
 Poisson arrivals go to a queue of 256, and two engines take runs of up to 8.
 """
@@ -7,17 +7,20 @@ import random
 import resource
 import time
 
+import attrs
 import numpy as np
 import simpy
 
+from benchmarks.matmul import verdict
 from mldev import harness
 from mldev.timing import Linear
 
 ENGINES, MAX_BATCHES, QUEUE_SIZE = 2, 8, 256
 FIXED, PER_BATCH = 200e-6, 50e-6
 CAPACITY = ENGINES * MAX_BATCHES / (FIXED + PER_BATCH * MAX_BATCHES)
-LOADS = (0.15, 0.5, 0.85)
-OPS = 2_000_000
+MODEL = harness.ModelSpec(name="m", max_batches=MAX_BATCHES, timing=Linear(FIXED, PER_BATCH))
+TARGETS = {0.15: 6, 0.5: 8, 0.85: 8}  # Against a Store, by load.
+OPS = 1_000_000
 ROUNDS = 3
 
 
@@ -25,13 +28,60 @@ def with_mldev(rate, ops):
     scenario = harness.Scenario(
         duration=ops / rate,
         device=harness.DeviceSpec(engines=ENGINES, queue_size=QUEUE_SIZE),
-        models=[
-            harness.ModelSpec(name="m", max_batches=MAX_BATCHES, timing=Linear(FIXED, PER_BATCH))
-        ],
+        models=[MODEL],
         streams=[harness.Stream(model="m", arrivals=harness.Poisson(rate))],
     )
     total = harness.run(scenario).total
     return total.completed, total.latency.mean, total.latency.p99
+
+
+def with_64_engines(rate, ops):
+    """64 streams on 64 queue pairs, at the same load for each engine."""
+    rate *= 64 / ENGINES
+    scenario = harness.Scenario(
+        duration=ops / rate,
+        device=harness.DeviceSpec(engines=64, queue_pairs=64, queue_size=QUEUE_SIZE),
+        models=[MODEL],
+        streams=[
+            harness.Stream(model="m", arrivals=harness.Poisson(rate / 64), queue_pair=index)
+            for index in range(64)
+        ],
+    )
+    return _completed(scenario)
+
+
+def with_everything(rate, ops):
+    """Two priorities, timeouts, drawn lengths, buckets, `max_wait`, a pin and both links."""
+    link = Linear(10e-6, per_unit=0.1e-6)
+    model = attrs.evolve(
+        MODEL,
+        timing=Linear(FIXED, PER_BATCH / 2, per_unit=PER_BATCH / 64, switch=FIXED),
+        max_wait=100e-6,
+        buckets=[16, 64],
+        max_total_length=384,
+        pin=[0, 1],
+        transfer_in=link,
+        transfer_out=link,
+    )
+    shared = {"model": "m", "timeout": 0.02, "length": [8, 12, 16, 48]}
+    scenario = harness.Scenario(
+        duration=ops / rate,
+        device=harness.DeviceSpec(
+            engines=ENGINES, queue_pairs=2, queue_size=QUEUE_SIZE, priorities=[0, 1]
+        ),
+        models=[model],
+        streams=[
+            harness.Stream(arrivals=harness.Poisson(share * rate), queue_pair=index, **shared)
+            for index, share in enumerate([0.9, 0.1])
+        ],
+    )
+    return _completed(scenario)
+
+
+def _completed(scenario):
+    total = harness.run(scenario).total
+    assert total.completed > 0.99 * total.offered
+    return total.completed
 
 
 def with_store(rate, ops):
@@ -108,18 +158,21 @@ def _timed(simulate, rate, ops):
 
 
 def compare(ops=OPS, rounds=ROUNDS):
-    print(f"{ops:,} ops, CPU seconds, best of {rounds} interleaved. Targets: 6x and 8x Store")
-    for load in LOADS:
-        runs = {simulate: [] for simulate in (with_mldev, with_store, with_resource)}
+    print(f"{ops:,} ops, in CPU seconds, the best of {rounds} interleaved rounds")
+    for load, target in TARGETS.items():
+        contenders = [with_mldev, with_store, with_resource, with_64_engines]
+        contenders += [with_everything] * (load == 0.5)
+        runs = {simulate: [] for simulate in contenders}
         for _ in range(rounds):
             for simulate, results in runs.items():
                 results.append(_timed(simulate, load * CAPACITY, ops))
-        (ours, figures), (store, by_store), (pool, by_resource) = map(min, runs.values())
+        (ours, figures), (store, by_store), (pool, by_resource), *rest = map(min, runs.values())
         np.testing.assert_allclose([by_store, by_resource], [figures, figures], rtol=0.05)
-        print(
-            f"{load:4.0%} load: mldev {ours:5.2f}   Store {store:5.2f} ({store / ours:.2f}x)   "
-            f"Resource {pool:5.2f} ({pool / ours:.2f}x)"
-        )
+        print(f"{load:.0%} load: {ours:.2f} s")
+        print(f"  against a Store: {verdict(store / ours, target)}; a Resource: {pool / ours:.2f}x")
+        print(f"  rate with 64 engines and queue pairs: {verdict(ours / rest[0][0], 0.5)}")
+        for seconds, _ in rest[1:]:
+            print(f"  with everything in use, against a Store: {verdict(store / seconds, 4)}")
 
 
 def scale(ops=OPS):

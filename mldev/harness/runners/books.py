@@ -34,7 +34,7 @@ class Books:
     `progress` is told the share of the run that has passed since it was last called.
     """
 
-    def __init__(self, scenario: Scenario, progress: Callable[[float], None]) -> None:
+    def __init__(self, scenario: Scenario, seed: int, progress: Callable[[float], None]) -> None:
         self.recorder = Recorder(scenario)
         self.meter = Meter()
         self.origin = 0
@@ -42,7 +42,7 @@ class Books:
         self._queue_pairs = np.array([stream.queue_pair for stream in scenario.streams])
         self._engines = scenario.device.engines
         self._host = _host_times(scenario)
-        self._rng = np.random.default_rng([scenario.seed, 0, 2])
+        self._rng = np.random.default_rng([seed, 0, 2])
         least, each, most = _ROWS[scenario.clock]
         # Columns that are a multiple of a page apart would share a few lines of the cache.
         self._rows = min(least + each * len(scenario.streams), most) + 8
