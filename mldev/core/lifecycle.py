@@ -54,6 +54,7 @@ MODEL_CALLS: dict[str, dict[ModelState, ModelState]] = {
     "stop": {_M.LOADED: _M.LOADED, _M.STARTED: _M.STOPPING, _M.STOPPING: _M.STOPPING},
     "unload": {_M.LOADED: _M.UNLOADED},
     "update_params": {_M.LOADED: _M.UPDATING},
+    "replace": {state: state for state in (_M.LOADED, _M.STARTED, _M.STOPPING)},
     "read": _LOADED,
     "session": _LOADED,
 }

@@ -1,5 +1,6 @@
 """A device's loaded models: their ids, and the on-chip bytes and sessions that they take."""
 
+import asyncio
 from collections import Counter
 from errno import ENOMEM
 from itertools import count
@@ -10,8 +11,11 @@ from mldev.device.deployment import Deployment
 from mldev.device.driver import Driver
 from mldev.device.info import DeviceInfo
 from mldev.device.settings import LoadSettings
+from mldev.engines.base import Engine
 from mldev.errors import ModelError, StateError
 from mldev.graph import Graph
+
+_RESIDENT = (ModelState.STARTED, ModelState.STOPPING)
 
 
 class Catalog:
@@ -33,7 +37,9 @@ class Catalog:
                 f"cannot load: all {self._info.max_models} model slots are taken", errno=ENOMEM
             )
 
-    def add(self, graph: Graph, settings: LoadSettings, queue_size: int) -> Deployment:
+    def add(
+        self, graph: Graph, engine: Engine, settings: LoadSettings, queue_size: int
+    ) -> Deployment:
         self.require_slot()
         most = max(len(graph.input_infos), len(graph.output_infos))
         if most > self._info.max_io:
@@ -41,7 +47,7 @@ class Catalog:
                 f"{graph.name!r} has {most} inputs or outputs, and max_io is {self._info.max_io}"
             )
         model_id = next(free for free in count() if free not in self._by_id)
-        deployment = self.build(graph, settings, model_id, queue_size, self.call_counters)
+        deployment = self.build(graph, engine, settings, model_id, queue_size, self.call_counters)
         self._driver.check_faults("load", deployment.info.name)
         deployment.attach()
         self._by_id[model_id] = deployment
@@ -51,6 +57,7 @@ class Catalog:
     def build(
         self,
         graph: Graph,
+        engine: Engine,
         settings: LoadSettings,
         model_id: int,
         queue_size: int,
@@ -59,6 +66,7 @@ class Catalog:
         return Deployment(
             self._driver,
             graph,
+            engine,
             settings,
             model_id=model_id,
             device_id=self._device_id,
@@ -67,23 +75,31 @@ class Catalog:
             counters=counters,
         )
 
-    def remove(self, deployment: Deployment) -> None:
+    def remove(self, deployment: Deployment) -> list[asyncio.Task[None]]:
+        """Returns the tasks that see its processes out."""
         del self._by_id[deployment.info.model_id]
-        deployment.detach()
         self._events["unloaded"] += 1
+        return deployment.detach()
 
     def start(self, deployment: Deployment) -> None:
-        name, needed = deployment.info.name, deployment.info.wb_size
-        free = self._info.on_chip_bytes - self._on_chip_used()
+        self._require_bytes("start", deployment, deployment.info.wb_size)
+        self._driver.check_faults("start", deployment.info.name, deployment.scheduled)
+        self._driver.scheduler.move_model(deployment.scheduled, ModelState.STARTED)
+        self._events["started"] += 1
+
+    def require_room(self, deployment: Deployment, graph: Graph) -> None:
+        """For `graph` in place of the model's present version."""
+        if deployment.scheduled.state in _RESIDENT:
+            self._require_bytes("replace", deployment, graph.wb_size, deployment.info.wb_size)
+
+    def _require_bytes(self, call: str, deployment: Deployment, needed: int, own: int = 0) -> None:
+        free = self._info.on_chip_bytes - self._on_chip_used() + own
         if needed > free:
             raise StateError(
-                f"cannot start: model {name!r} needs {needed} on-chip bytes, "
+                f"cannot {call}: model {deployment.info.name!r} needs {needed} on-chip bytes, "
                 f"and {free} of {self._info.on_chip_bytes} are free",
                 errno=ENOMEM,
             )
-        self._driver.check_faults("start", name, deployment.scheduled)
-        self._driver.scheduler.move_model(deployment.scheduled, ModelState.STARTED)
-        self._events["started"] += 1
 
     def require_session(self) -> None:
         limit = self._info.max_sessions
@@ -99,6 +115,5 @@ class Catalog:
         return counts | {"on_chip_bytes_used": self._on_chip_used()}
 
     def _on_chip_used(self) -> int:
-        resident = (ModelState.STARTED, ModelState.STOPPING)
         loaded = self._by_id.values()
-        return sum(each.info.wb_size for each in loaded if each.scheduled.state in resident)
+        return sum(each.info.wb_size for each in loaded if each.scheduled.state in _RESIDENT)

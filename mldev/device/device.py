@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from itertools import chain
 from types import TracebackType
 from typing import Self, Unpack
-
-import attrs
 
 from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
@@ -20,7 +17,7 @@ from mldev.core.scheduler import Scheduler
 from mldev.core.stats import Meter
 from mldev.device import xstats
 from mldev.device.catalog import Catalog
-from mldev.device.deployment import Deployment
+from mldev.device.deployment import Deployment, placement
 from mldev.device.driver import Driver
 from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
@@ -29,15 +26,14 @@ from mldev.device.logs import log_failed_op
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
 from mldev.device.selftest import run_selftest
-from mldev.device.settings import LoadOptions, LoadSettings, require_engines, split_options
+from mldev.device.settings import LoadOptions, LoadSettings, require_engines
 from mldev.device.statistics import Stats, total
 from mldev.device.waiters import join
 from mldev.device.workers import work
-from mldev.engines.threads import off_loop
 from mldev.errors import StateError, ValidationError
 from mldev.faults import Fault, FiredFault
 from mldev.graph.function import is_async
-from mldev.loaders import ModelSource, load_graph
+from mldev.loaders import ModelSource
 from mldev.timeline import Timeline
 from mldev.timing import Timing
 
@@ -149,6 +145,8 @@ class Device:
             deployment.calls.resize(size)
         self._driver.on_flush.clear()
         self._scheduler.engines.resize(engines)
+        for deployment in self._catalog.deployments:
+            deployment.fit_device()
         self._zero_stats()
 
     def setup_queue_pair(
@@ -254,17 +252,18 @@ class Device:
         - What is loaded: `backend`, `backend_options`, `signature`, `batched`, `state`.
         - Its ops: `min_batches`, `max_batches`, `layout`.
         - Its runs: `merge`, `max_wait` (seconds), `buckets`, `max_total_length`, `pin`.
+        - Where they are computed: `executor`, which is "process" or a `concurrent.futures` one.
         - Modelled time: `timing`, `transfer_in`, `transfer_out`.
         """
         self._driver.require("load")
-        loader_options, rest = split_options(options)
-        settings = LoadSettings(**rest)
-        if settings.timing is None:
-            settings = attrs.evolve(settings, timing=self._timing)
-        self._catalog.require_slot()
-        graph = await off_loop(self._driver.clock, partial(load_graph, source, **loader_options))
-        self._driver.require("load")
-        return Model(self._catalog, self._catalog.add(graph, settings, self._queue_size))
+        if options.get("timing") is None:
+            options["timing"] = self._timing
+        settings, catalog = LoadSettings().changed(options, "load"), self._catalog
+        catalog.require_slot()
+        opening = placement(self._driver, settings).opened(settings.maker(source))
+        async with opening as (graph, engine):
+            self._driver.require("load")
+            return Model(catalog, catalog.add(graph, engine, settings, self._queue_size))
 
     async def deploy(self, source: ModelSource, **options: Unpack[LoadOptions]) -> Model:
         """`load` a model and start it. If it cannot start, it is unloaded again."""
@@ -272,7 +271,7 @@ class Device:
         try:
             await model.start()
         except StateError:
-            self._catalog.remove(self._loaded(model))
+            await join(self._catalog.remove(self._loaded(model)))
             raise
         return model
 

@@ -25,14 +25,15 @@ class Lease:
     """
 
     __slots__ = (
-        *("_arrived", "_borrowers", "_engine", "_in_call", "_interrupt", "_left", "_outcome"),
-        *("_returning", "_warning", "_run", "driver", "engine_index"),
+        *("_arrived", "_borrowers", "_deployment", "_in_call", "_interrupt", "_left", "_outcome"),
+        *("_returning", "_warning", "_run", "driver", "engine", "engine_index"),
     )
 
     def __init__(self, driver: Driver, run: Run) -> None:
         self.driver, self._run = driver, run
         self.engine_index: int = run.engine.index
-        self._engine = driver.deployments[run.model].engine if run.size else None
+        self._deployment = driver.deployments[run.model] if run.size else None
+        self.engine = self._deployment and self._deployment.engine
         self._in_call = self._left = False
         self._borrowers = 0
         self._outcome: Any = None
@@ -55,7 +56,7 @@ class Lease:
                 self.driver.publish()
 
     async def execute(self, job: Job) -> Outcome:
-        self._interrupt = self._engine.start(job, self)  # type: ignore[union-attr]
+        self._interrupt = self.engine.start(job, self)  # type: ignore[union-attr]
         if self._outcome is None:
             self._in_call, self._arrived = True, self.driver.loop.create_future()
             await self._arrived
@@ -97,10 +98,12 @@ class Lease:
             interrupt()
 
     def _release(self) -> None:
-        self._engine = self._outcome = None
+        self.engine = self._outcome = None
         if self._warning is not None:
             self._warning.cancel()
         del self.driver.leases[self._run]
+        if self._deployment is not None and self._deployment.retired:
+            self._deployment.free_retired()
         self.driver.scheduler.release(self._run, self.driver.catch_up())
         if self._returning is not None:
             self._returning.wake()

@@ -13,6 +13,8 @@ from mldev.device.catalog import Catalog
 from mldev.device.driver import Driver
 from mldev.device.endpoint import Endpoint
 from mldev.device.settings import LoadSettings
+from mldev.engines.local import local_engine
+from mldev.engines.program import Program
 from mldev.errors import MLDevError
 from mldev.graph import GraphBuilder
 from mldev.tensor import TensorInfo
@@ -30,7 +32,8 @@ async def run_selftest(driver: Driver, catalog: Catalog) -> int:
     fine = builder.input(TensorInfo((1, 2), "uint8", scale=0.25))
     wide = TensorInfo((1, 4), "uint8", scale=0.25)
     graph = builder.build(*builder.add(ConcatQueueDescriptor(axis=1), coarse, fine, outputs=[wide]))
-    deployment = catalog.build(graph, LoadSettings(max_batches=4), -1, _OPS, Counters())
+    engine = local_engine(Program(graph, packed=False), driver.clock, driver.threads)
+    deployment = catalog.build(graph, engine, LoadSettings(max_batches=4), -1, _OPS, Counters())
     deployment.attach()
     driver.scheduler.move_model(deployment.scheduled, ModelState.STARTED)
     model = Endpoint(deployment)

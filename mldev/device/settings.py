@@ -1,6 +1,9 @@
 """The options of `Device.load`, and the scheduling rules that follow from them."""
 
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypedDict
 
@@ -12,15 +15,18 @@ from mldev.arguments import nanoseconds, whole_number
 from mldev.core.limits import MAX_BUCKETS, MAX_ENGINES, MAX_LENGTH, NEVER
 from mldev.core.rules import Rules
 from mldev.device.info import IOLayout
+from mldev.engines.placement import ExecutorOption, Maker
 from mldev.errors import ValidationError
 from mldev.graph import Graph
 from mldev.graph.state import StateOption
+from mldev.loaders import ModelSource, load_graph
 from mldev.timing import ModelTraits, Timing
 
 DEFAULT_MAX_BATCHES = 32
 MAX_BATCHES = 65_535  # nb_batches is a uint16 in rte_ml_op.
 
 _TIMINGS = ("timing", "transfer_in", "transfer_out")
+_OF_A_FILE = ("backend", "backend_options", "signature")
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -44,17 +50,10 @@ class LoadOptions(LoaderOptions, total=False):
     max_total_length: int | None
     pin: Sequence[int] | None
     layout: str
+    executor: ExecutorOption
     timing: Timing | None
     transfer_in: Timing | None
     transfer_out: Timing | None
-
-
-def split_options(options: LoadOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for `load_graph`, and those for `LoadSettings`."""
-    if unknown := options.keys() - LoadOptions.__optional_keys__:
-        raise TypeError(f"load() got unexpected keyword arguments: {sorted(unknown)}")
-    rest: dict[str, Any] = dict(options)
-    return {key: rest.pop(key) for key in LoaderOptions.__optional_keys__ if key in rest}, rest
 
 
 def _whole_numbers(name: str, values: Any, highest: int, most: int) -> tuple[int, ...]:
@@ -79,18 +78,20 @@ def _as_pin(pin: Sequence[int] | None) -> tuple[int, ...] | None:
     return tuple(sorted(set(engines)))
 
 
-def require_engines(name: str, pin: Sequence[int] | None, engines: int) -> None:
+def require_engines(name: str | None, pin: Sequence[int] | None, engines: int) -> None:
     if pin and pin[-1] >= engines:
+        model = "the model" if name is None else f"model {name!r}"
         raise ValidationError(
-            f"pin: model {name!r} names engine {pin[-1]}, and the device would have only "
+            f"pin: {model} names engine {pin[-1]}, and the device would have only "
             f"{engines} engine(s), counted from 0"
         )
 
 
 @attrs.frozen(kw_only=True)
 class LoadSettings:
-    """The arguments of `Device.load` that do not go to the loader. They are checked first."""
+    """The arguments of `Device.load`. All but the loader's are checked first."""
 
+    loader: Mapping[str, Any] = attrs.Factory(dict)
     name: str | None = None
     version: str | None = None
     min_batches: int | None = None
@@ -101,6 +102,7 @@ class LoadSettings:
     max_total_length: int | None = None
     pin: tuple[int, ...] | None = attrs.field(default=None, converter=_as_pin)
     layout: str = "split"
+    executor: ExecutorOption = None
     timing: Timing | None = None
     transfer_in: Timing | None = None
     transfer_out: Timing | None = None
@@ -120,9 +122,48 @@ class LoadSettings:
         nanoseconds("max_wait", self.max_wait)
         if self.layout not in tuple(IOLayout):
             raise ValidationError(f"layout: expected 'split' or 'packed', got {self.layout!r}")
+        if not isinstance(self.executor, Executor | None) and self.executor != "process":
+            hint = "; pass its get_executor()" if hasattr(self.executor, "get_executor") else ""
+            raise ValidationError(
+                'executor: expected "process", a concurrent.futures.Executor or None, '
+                f"got {self.executor!r}{hint}"
+            )
         for role in _TIMINGS:
             if getattr(self, role) is not None:
                 timing_models.check(getattr(self, role), role)
+
+    @property
+    def packed(self) -> bool:
+        return self.layout == IOLayout.PACKED
+
+    def changed(self, options: LoadOptions, call: str) -> "LoadSettings":
+        if unknown := options.keys() - LoadOptions.__optional_keys__:
+            raise TypeError(f"{call}() got unexpected keyword arguments: {sorted(unknown)}")
+        rest: dict[str, Any] = dict(options)
+        loader = {key: rest.pop(key) for key in LoaderOptions.__optional_keys__ if key in rest}
+        return attrs.evolve(self, loader={**self.loader, **loader}, **rest)
+
+    def for_next_version(
+        self, name: str, source: ModelSource, options: LoadOptions
+    ) -> "LoadSettings":
+        """All stays but the version, and options of the last file that `source` cannot have."""
+        kept = dict(self.loader)
+        if isinstance(source, Graph):
+            kept = {key: value for key, value in kept.items() if key not in _OF_A_FILE}
+        elif options.get("backend", kept.get("backend")) != kept.get("backend"):
+            kept.pop("backend_options", None)
+        return attrs.evolve(self, loader=kept, name=name, version=None).changed(options, "replace")
+
+    def maker(self, source: ModelSource) -> Maker:
+        if isinstance(source, os.PathLike):
+            source = os.fspath(source)
+        elif isinstance(source, memoryview) and self.executor == "process":
+            source = source.tobytes()  # A view cannot be pickled.
+        label = source if isinstance(source, str) else "the model's bytes"
+        if isinstance(source, Graph):
+            label = repr(source.name)
+        reads_file = isinstance(source, str | bytes | bytearray)
+        return Maker(partial(load_graph, source, **self.loader), label, reads_file)
 
     def batch_range(self, graph: Graph) -> tuple[int, int]:
         step = graph.batch_step

@@ -8,6 +8,7 @@ from mldev.core.job import Job
 from mldev.engines.program import Outcome
 
 Interrupt: TypeAlias = Callable[[], object]
+Wait: TypeAlias = Callable[[], None]
 
 
 class Order(Protocol):
@@ -35,8 +36,18 @@ class Engine(Protocol):
     def chains(self) -> bool:
         """Handing a job over is slow beside the model's steady calls, so it takes several ops."""
 
+    @property
+    def copies(self) -> int:
+        """How many copies of the model take its jobs in turn, as far as it knows."""
+
+    def resize(self, engines: int) -> None:
+        """So many of the device's engines may give it jobs."""
+
     def start(self, job: Job, order: Order) -> Interrupt | None:
         """Begin or finish a job. What it returns is called once nobody waits for the job."""
 
-    def close(self) -> None:
-        """Free what it holds. No job follows, and an abandoned one may still end later."""
+    def close(self) -> Wait | None:
+        """Free what it holds. No job follows, and an abandoned one may still end later.
+
+        What it returns is called on a thread, and blocks until all is free.
+        """

@@ -27,6 +27,7 @@ def local_engine(program: Program, clock: Clock, threads: Threads) -> Engine:
 
 class InlineEngine:
     exclusive = chains = False
+    copies = 1
 
     def __init__(self, program: Program, clock: Clock) -> None:
         self._program, self._clock = program, clock
@@ -34,6 +35,9 @@ class InlineEngine:
     def start(self, job: Job, order: Order) -> Interrupt | None:
         order.deliver(Context().run(self._program.compute, job, self._clock.now))
         return None
+
+    def resize(self, engines: int) -> None:
+        """All share one model."""
 
     def close(self) -> None:
         """It holds nothing."""

@@ -1,12 +1,16 @@
 """Keeping worker processes from outliving their parent, even one that was killed."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+
+_PR_SET_PDEATHSIG = 1
 
 
 @contextlib.contextmanager
@@ -27,3 +31,9 @@ def exit_when_cut(line: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, name="mldev-lifeline", daemon=True).start()
+
+
+def exit_with_starting_thread() -> None:
+    """A lifeline needs the GIL, which a hung call may hold. Linux can do the killing itself."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -58,8 +58,8 @@ def mapped_feedback(
         taken, given = inputs[taker], outputs[giver]
         if taken.replace(shape=()) != given.replace(shape=()) or not fits(given.shape, taken.shape):
             raise ValidationError(
-                f"state: input {input_name!r} ({_spell(taken)}) does not match "
-                f"output {output_name!r} ({_spell(given)})"
+                f"state: input {input_name!r} ({spell(taken)}) does not match "
+                f"output {output_name!r} ({spell(given)})"
             )
         zeros = np.zeros([1 if size is None else size for size in taken.shape], taken.dtype)
         loops.append(Feedback(taker, giver, taken, zeros))
@@ -73,7 +73,7 @@ def _position(name: object, infos: Sequence[TensorInfo], role: str) -> int:
     return names.index(name)
 
 
-def _spell(info: TensorInfo) -> str:
+def spell(info: TensorInfo) -> str:
     return (
         f"{info}, scale {info.scale:g}, zero point {info.zero_point}" if info.scales else f"{info}"
     )

@@ -1,0 +1,154 @@
+"""One child process that holds a model: the parent's handle on it, and the child's own loop."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Self
+
+import cloudpickle
+
+from mldev.engines.channel import Channel, Parts, new_shared_memory, put_together, take_apart
+from mldev.engines.orphans import exit_when_cut, exit_with_starting_thread, lifeline
+from mldev.engines.outline import Outline
+from mldev.engines.program import Program
+from mldev.engines.resident import Resident, program_from, sendable
+from mldev.errors import MLDevError
+
+_CHECK_SECONDS = 0.25  # A grandchild can keep a dead child's pipe open.
+_GRACE_SECONDS = 1.0  # For one that has closed its pipe to say how it ends.
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+
+
+class ProcessDied(MLDevError):
+    """The process that computed a run ended before the run did."""
+
+
+class Child:
+    """It lives within a `with` block, whose thread must outlast it. Other threads may use it."""
+
+    def __init__(self) -> None:
+        self._given_up = False
+        self._ended, self._in_use = threading.Event(), threading.Lock()
+
+    def __enter__(self) -> Self:
+        # loky's children are not forked, which can deadlock beside threads, and import no script.
+        from loky.backend.process import LokyProcess
+
+        with contextlib.ExitStack() as stack:
+            ours, theirs = multiprocessing.Pipe()
+            with theirs:
+                memory = new_shared_memory()
+                self._channel = stack.enter_context(contextlib.closing(Channel(ours, memory)))
+                arguments = Channel(theirs, memory), stack.enter_context(lifeline())
+                self._process = LokyProcess(target=_serve, args=arguments, daemon=True)
+                self._process.start()
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.wait()
+        with self._in_use:
+            self._held.close()
+
+    @property
+    def usable(self) -> bool:
+        return not (self._given_up or self._ended.is_set())
+
+    def kill(self) -> None:
+        if self.usable:
+            self._given_up = True
+            with contextlib.suppress(OSError):
+                os.kill(self._process.pid, _KILL)
+
+    def wait(self) -> str:
+        """On the thread of its block: wait until it has ended, and say how."""
+        self._process.join()
+        self._ended.set()
+        return self._how_it_ended()
+
+    def load(self, image: bytes, packed: bool, *, is_maker: bool) -> Outline | None:
+        """On the thread of its block. The pickle is of a graph, or of a function that makes one."""
+        try:
+            self._channel.pipe.send((image, packed, is_maker))
+            reply: Outline | Exception | None = pickle.loads(self._channel.pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise ProcessDied(f"its process {self.wait()}") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def compute(self, job: Parts) -> Parts | None:
+        """The reply, or None if it was dead before it began. Raises `ProcessDied`."""
+        began = False
+        with self._in_use, contextlib.suppress(EOFError, OSError):
+            if not self._ended.is_set():
+                self._channel.send(job)
+                self._await_message().pipe.recv_bytes()
+                began = True
+                return self._await_message().receive()
+        self._ended.wait(_GRACE_SECONDS)
+        self.kill()
+        if began:
+            raise ProcessDied(f"its process {self._how_it_ended()}")
+        return None
+
+    def _await_message(self) -> Channel:
+        while not self._channel.pipe.poll(_CHECK_SECONDS):
+            if self._ended.is_set():
+                raise EOFError
+        return self._channel
+
+    def _how_it_ended(self) -> str:
+        code = self._process.exitcode if self._ended.is_set() else None
+        if code is None:
+            return "stopped answering"
+        if self._given_up and code == -_KILL:
+            return "was killed, since its run was given up"
+        if code >= 0:
+            return f"exited with code {code}"
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _serve(channel: Channel, line: Connection) -> None:
+    exit_with_starting_thread()
+    exit_when_cut(line)
+    multiprocessing.current_process().daemon = False  # The model may start processes of its own.
+    with contextlib.suppress(EOFError, ConnectionError):
+        if resident := _load(channel.pipe):
+            while True:
+                _answer(channel, resident)
+
+
+def _load(pipe: Connection) -> Resident | None:
+    image, packed, is_maker = pipe.recv()
+    resident = None
+    reply: object = None
+    try:
+        if is_maker:
+            graph = pickle.loads(image)()
+            reply, resident = Outline.of(graph), Resident(Program(graph, packed=packed))
+        else:
+            resident = Resident(program_from(image, packed))
+    except Exception as error:
+        reply = error
+    pipe.send_bytes(sendable(reply, cloudpickle.dumps))
+    return resident
+
+
+def _answer(channel: Channel, resident: Resident) -> None:
+    parts = channel.receive()
+    channel.pipe.send_bytes(b"")  # From here on, a death is the job's doing.
+    try:
+        outcome = resident.compute(put_together(parts))
+    except Exception as error:
+        outcome = error
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()  # It will be killed, not asked to leave.
+    channel.send(sendable(outcome, take_apart))

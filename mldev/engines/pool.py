@@ -1,0 +1,168 @@
+"""A model's child processes. Each has a thread, which starts it again whenever it ends."""
+
+import logging
+import threading
+from collections import deque
+from concurrent.futures import CancelledError, Future
+from errno import EINVAL
+
+import attrs
+
+from mldev.core.job import Job
+from mldev.engines.channel import put_together, take_apart
+from mldev.engines.child import Child
+from mldev.engines.outline import Outline
+from mldev.engines.program import Outcome
+from mldev.errors import StateError
+
+_log = logging.getLogger("mldev")
+
+
+@attrs.define(eq=False)
+class _Place:
+    """That of one child, and of those that follow it."""
+
+    child: Child | None = None
+    failure: Exception | None = None
+    """Why the last one did not load."""
+    dismissed: bool = False
+
+
+class Pool:
+    """A job takes whichever child has been ready longest, so none waits for a restart needlessly.
+
+    With `is_maker`, `image` is the pickle of a function that makes the graph. The first child calls
+    it, and all later ones load the graph that it made, so a file is read only once.
+    """
+
+    def __init__(self, image: bytes, *, packed: bool, is_maker: bool) -> None:
+        self._name = ""
+        self.outline: Outline | None = None
+        self._image, self._packed, self._is_maker = image, packed, is_maker
+        self._changed, self._making = threading.Condition(), threading.Lock()
+        self._places: list[_Place] = []
+        self._ready: deque[_Place] = deque()
+        self._keepers: list[threading.Thread] = []
+
+    def resize(self, count: int) -> None:
+        """It waits for no child to start or to end."""
+        with self._changed:
+            for place in self._places[count:]:
+                place.dismissed = True
+                self._withdraw(place)
+                if place.child is not None:
+                    place.child.kill()
+            del self._places[count:]
+            self._keepers = [keeper for keeper in self._keepers if keeper.is_alive()]
+            while len(self._places) < count:
+                place = _Place()
+                keeper = threading.Thread(
+                    target=self._keep, args=[place], name="mldev-keeper", daemon=True
+                )
+                keeper.start()
+                self._places.append(place)
+                self._keepers.append(keeper)
+            self._changed.notify_all()
+
+    def call_it(self, name: str) -> None:
+        """The model's name in the log. It may be known only once a child has read the file."""
+        self._name = name
+
+    def join(self) -> None:
+        """Wait for the end of all children, after `resize(0)`."""
+        for keeper in self._keepers:
+            keeper.join()
+
+    def wait_until_loaded(self) -> None:
+        """Raises what kept a child from loading."""
+        with self._changed:
+            while self._places:
+                for place in self._ready:
+                    if place.failure is not None:
+                        raise place.failure
+                if len(self._ready) == len(self._places):
+                    return
+                self._changed.wait()
+        raise StateError("cannot load: the device was closed", errno=EINVAL)
+
+    def compute(self, job: Job, wanted: Future[None]) -> Outcome:
+        """Cancelling `wanted` kills the child that computes the job, but not one that loads."""
+        taken: list[Child] = []
+
+        def abandon(_: object) -> None:
+            with self._changed:
+                for child in taken:
+                    child.kill()
+                self._changed.notify_all()
+
+        wanted.add_done_callback(abandon)
+        parts, reply = take_apart(job), None
+        while reply is None:
+            with self._changed:
+                place, child = self._take(wanted)
+                taken.append(child)
+            try:
+                reply = child.compute(parts)
+            finally:
+                with self._changed:
+                    taken.clear()
+                    if child.usable:
+                        self._offer(place)
+        outcome: Outcome = put_together(reply)
+        return outcome
+
+    def _take(self, wanted: Future[None]) -> tuple[_Place, Child]:
+        self._changed.wait_for(lambda: self._ready or wanted.cancelled() or not self._places)
+        if wanted.cancelled() or not self._places:
+            raise CancelledError
+        place = self._ready.popleft()
+        if place.failure is None and place.child is not None:
+            return place, place.child
+        failure, place.failure = place.failure, None
+        self._changed.notify_all()
+        raise failure or CancelledError
+
+    def _offer(self, place: _Place) -> None:
+        if not place.dismissed:
+            self._ready.append(place)
+            self._changed.notify_all()
+
+    def _withdraw(self, place: _Place) -> None:
+        if place in self._ready:
+            self._ready.remove(place)
+
+    def _keep(self, place: _Place) -> None:
+        while not place.dismissed:
+            try:
+                with Child() as child:
+                    self._attend(place, child)
+            except Exception as error:
+                # The next job hears of it, and only then is there another try.
+                with self._changed:
+                    place.child, place.failure = None, error
+                    self._offer(place)
+                    self._changed.wait_for(lambda: place.failure is None or place.dismissed)
+
+    def _attend(self, place: _Place, child: Child) -> None:
+        with self._changed:
+            if place.dismissed:
+                return
+            place.child = child
+        self._load(child)
+        with self._changed:
+            self._offer(place)
+        ending = child.wait()
+        with self._changed:
+            place.child = None
+            self._withdraw(place)
+        if not place.dismissed:
+            _log.warning("model %r: its process %s, and is started again", self._name, ending)
+
+    def _load(self, child: Child) -> None:
+        with self._making:
+            if self._is_maker:
+                self.outline = child.load(self._image, self._packed, is_maker=True)
+                assert self.outline is not None
+                self._image, self._is_maker = self.outline.image, False
+                return
+        child.load(self._image, self._packed, is_maker=False)

@@ -1,0 +1,380 @@
+import asyncio
+import contextlib
+import gc
+import multiprocessing
+import os
+import platform
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import mldev
+from mldev import ErrorCode, Graph, ModelError, Op, OpError, StateError, TensorInfo
+from mldev.demo import tones_model
+from mldev.loaders import load_graph
+from mldev.timing import Linear
+from support import processes, tflite
+from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
+from support.processes import call_in, caller, children, item_graph, troublemaker, until
+from support.stateful import running_total
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX signals")
+
+
+class Picky(Exception):
+    def __init__(self, field, limit):
+        super().__init__(f"{field} is over {limit}")
+        self.limit = limit
+
+
+def throw(error):
+    raise error
+
+
+async def test_each_engine_has_a_child_that_loads_the_model_once(tmp_path):
+    calls = []
+
+    def meet(items):
+        calls.append(None)
+        (tmp_path / str(os.getpid())).touch()
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.005)
+        return [(os.getpid(), len(calls))]
+
+    before = children()
+    async with mldev.Device(engines=2) as device:
+        model = await device.deploy(item_graph(meet), executor="process")
+        started = children() - before
+        answers = [each[0][0] for each in await asyncio.gather(*map(model.infer, [[0]] * 10))]
+        assert {pid for pid, _ in answers} == started
+        assert (len(started), len(set(answers)), calls) == (2, 10, [])
+
+        await device.stop()
+        device.configure(engines=1)
+        await until(lambda: len(children() - before) == 1)
+        device.configure(engines=2)
+        await until(lambda: len(children() - before) == 2)
+        await model.stop()
+        await model.unload()
+        assert children() <= before
+        await device.load(doubler(), executor="process", pin=[1])
+        assert len(children() - before) == 1
+    assert children() <= before
+
+
+async def test_a_death_costs_only_the_guilty_op(device, caplog):
+    model = await device.deploy(troublemaker(), executor="process", merge=True, name="fragile")
+    qp = device.queue_pairs[0]
+    ops = await run_all(qp, ops_of(model, [1, 2, processes.SEGFAULT, 4]))
+    assert codes(ops) == [None, None, "KERNEL_FAILED", None]
+    assert [op.outputs[0][0, 0] for op in ops if not op.error] == [2, 4, 8]
+    assert "its process was killed by SIGSEGV" in ops[2].error.message
+    for order, ending in [
+        (processes.EXIT, "exited with code 3"),
+        (processes.KILL, "killed by SIGKILL"),
+        (processes.SYS_EXIT, r"SystemExit\(4\)"),
+    ]:
+        with pytest.raises(OpError, match=ending):
+            await model.infer(sample(order))
+    assert (await model.infer(sample(5)))[0][0, 0] == 10
+    restarts = [record for record in caplog.records if "started again" in record.message]
+    assert {(record.name, record.levelname) for record in restarts} == {("mldev", "WARNING")}
+    assert len(restarts) == 5
+    assert restarts[0].message == (
+        "model 'fragile': its process was killed by SIGSEGV, and is started again"
+    )
+
+
+async def test_a_child_that_is_killed_between_runs_costs_no_op(device):
+    model = await device.deploy(caller(), executor="process")
+    first = await call_in(model, os.getpid)
+    os.kill(first, signal.SIGSTOP)  # So that the job is sent to it, and never begun.
+    call = asyncio.create_task(call_in(model, os.getpid))
+    await until(lambda: model.stats().running)
+    os.kill(first, signal.SIGKILL)
+    assert await call != first
+
+
+async def test_a_hung_child_is_killed_and_short_timeouts_let_the_next_one_start(device):
+    model = await device.deploy(troublemaker(), executor="process")
+    hung = children()
+    with pytest.raises(OpError, match="TIMEOUT"):
+        await model.infer(sample(processes.HANG_WITH_GIL), timeout=0.2)
+    async with asyncio.timeout(60):
+        while True:
+            with contextlib.suppress(OpError):
+                assert (await model.infer(sample(1), timeout=0.05))[0][0, 0] == 2
+                break
+    assert children() != hung
+    assert model.stats().stuck == 0
+
+
+async def test_a_run_is_killed_only_when_all_its_ops_have_ended(device, tmp_path):
+    def wait(items):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        return [os.getpid()] * len(items)
+
+    model = await device.deploy(item_graph(wait), executor="process", merge=True)
+    before = children()
+    leaver, stayer = (asyncio.create_task(model.infer([0])) for _ in range(2))
+    await until(lambda: model.stats().running == 2)
+    leaver.cancel()
+    await until(lambda: model.stats().running == 1)
+    (tmp_path / "go").touch()
+    assert (await stayer)[0][0] in before
+
+
+async def test_errors_and_what_cannot_cross_fail_only_their_op(device):
+    model = await device.deploy(caller(), executor="process", merge=True)
+    calls = [
+        os.getpid,
+        lambda: throw(Picky("size", 3)),
+        lambda: throw(KeyError(threading.Lock())),
+        threading.Lock,
+        threading.Lock().locked,
+        os.getpid,
+    ]
+    first, picky, locked, output, given, last = await asyncio.gather(
+        *(call_in(model, call) for call in calls), return_exceptions=True
+    )
+    assert first == last != os.getpid()
+    cause = picky.__cause__
+    assert (type(cause), str(cause), cause.limit) == (Picky, "size is over 3", 3)
+    assert "in throw" in cause.__notes__[0]
+    assert "KeyError: <unlocked" in locked.message
+    assert "its outputs cannot be pickled" in output.message
+    assert "cannot pickle" in given.message
+
+    def start_a_process():
+        process = multiprocessing.get_context("fork").Process(target=int)
+        process.start()
+        process.join()
+        return process.exitcode
+
+    assert await call_in(model, start_a_process) == 0
+
+
+async def test_large_tensors_are_whole_and_stay_so(device):
+    info, kept = TensorInfo((1, None), "int32"), []
+
+    def add_the_first(x, y):
+        kept.append(x)
+        return x + kept[0][0, 0], y[:, ::-1]
+
+    graph = Graph.from_function(add_the_first, [info, info], [info, info])
+    model = await device.deploy(graph, executor="process", merge=True)
+    rng = np.random.default_rng(0)
+    sizes = [(100_000, 3), (5, 20_000), (3_000_001, 70_001), (4000, 4000), (100_000, 3)]
+    inputs = [[rng.integers(1 << 30, size=(1, n), dtype="i4") for n in pair] for pair in sizes]
+    outputs = [await model.infer(*pair) for pair in inputs]
+    outputs += await asyncio.gather(*(model.infer(*pair) for pair in inputs * 8))
+    for (x, y), (total, mirrored) in zip(inputs * 9, outputs, strict=True):
+        assert np.array_equal(total, x + inputs[0][0][0, 0])
+        assert np.array_equal(mirrored, y[:, ::-1])
+        assert total.flags.writeable
+        assert mirrored.flags.writeable
+
+
+async def test_an_async_function_keeps_its_loop_and_a_wrong_output_its_code(device):
+    async def loop_of(items):
+        await asyncio.sleep(0)
+        return [id(asyncio.get_running_loop())] * items[0]
+
+    model = await device.deploy(item_graph(loop_of), executor="process")
+    assert await model.infer([1]) == await model.infer([1])
+    with pytest.raises(OpError) as failure:
+        await model.infer([2])
+    assert failure.value.code is ErrorCode.INVALID_OUTPUT
+
+
+@pytest.mark.parametrize("backend", ["native", "litert"])
+async def test_a_file_is_read_once_and_gives_what_it_gives_here(device, tmp_path, backend):
+    (path := tmp_path / "tones.tflite").write_bytes(tones_model())
+    here = await device.deploy(path, backend=backend)
+    there = await device.deploy(path, backend=backend, executor="process", layout="packed")
+    path.unlink()
+    assert (there.name, there.params()) == ("tones", here.params())
+    assert there.info.input_info == here.info.input_info
+    x = tflite.random_values(np.random.default_rng(0), here.info.input_info[0])
+    for pid in children():
+        os.kill(pid, signal.SIGKILL)
+    (packed,) = await there.infer(there.pack(x))
+    assert np.array_equal(there.unpack(packed)[0], (await here.infer(x))[0])
+    assert np.array_equal(there.graph.run([x], 1)[0], (await here.infer(x))[0])
+
+
+def scaler(factor):
+    x, y = tflite.Tensor((1, 2)), tflite.Tensor((1, 2))
+    return tflite.build(tflite.Op("MUL", [x, tflite.constant([factor], "f")], [y], "MulOptions"))
+
+
+@pytest.mark.parametrize("backend", ["native", "litert"])
+async def test_new_params_reach_the_child(device, backend):
+    before = children()
+    model = await device.load(scaler(2), backend=backend, executor="process")
+    with pytest.raises(mldev.ValidationError, match="params: expected"):
+        await model.update_params(b"?")
+    await model.update_params(memoryview(load_graph(scaler(3), backend).params()))
+    await model.start()
+    assert (await model.infer(sample(1)))[0][0, 0] == 3
+    await until(lambda: len(children() - before) == 1)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps this division")
+async def test_a_file_that_crashes_litert_gives_an_error(device):
+    def remainder(dividend, shape):
+        x, y = tflite.Tensor(shape, "int32"), tflite.Tensor(shape, "int32")
+        zero, less = tflite.Tensor(shape, "int32"), tflite.constant(dividend, "int32")
+        return tflite.build(
+            tflite.Op("ADD", [x, less], [zero], "AddOptions"),
+            tflite.Op("FLOOR_MOD", [zero, tflite.constant(-1, "int32")], [y], "FloorModOptions"),
+        )
+
+    options = {"backend": "litert", "executor": "process"}
+    # A model with a scalar output is tried on zeros as it loads.
+    with pytest.raises(ModelError, match=r"cannot load .*its process was killed by SIGFPE"):
+        await device.load(remainder(-(2**31), ()), **options)
+    model = await device.deploy(remainder(0, (1,)), **options)
+    with pytest.raises(OpError, match="SIGFPE"):
+        await model.infer(np.int32([-(2**31)]))
+    assert await model.infer(np.int32([7])) == (0,)
+
+
+async def test_a_sessions_state_outlives_the_child(device):
+    model = await device.deploy(running_total(), executor="process")
+    with model.session() as one, model.session() as other:
+        await asyncio.gather(one.infer(sample(1)), other.infer(sample(10)))
+        for pid in children():
+            os.kill(pid, signal.SIGKILL)
+        totals = await asyncio.gather(one.infer(sample(2)), other.infer(sample(20)))
+    assert [total[0, 0] for (total,) in totals] == [4, 31]
+
+
+async def refusals():
+    lock = threading.Lock()
+    async with mldev.Device() as device:
+        with pytest.raises(ModelError, match=r"cannot be pickled.*lock"):
+            await device.load(graph_of(lambda x: lock and x), executor="process")
+        with pytest.raises(ModelError, match='keeps its state out of reach; use backend="native"'):
+            await device.load(running_total(), backend="litert", executor="process")
+        with pytest.raises(ModelError, match=r"cannot load no\.tflite: No such file") as failure:
+            await device.load(Path("no.tflite"), executor="process")
+        assert failure.value.errno == 2
+        with pytest.raises(mldev.ValidationError, match='executor: expected "process"'):
+            await device.load(doubler(), executor="processes")
+        with pytest.raises(mldev.ValidationError, match="above max_batches"):
+            await device.load(doubler(), executor="process", min_batches=3, max_batches=2)
+        assert not device.models
+
+
+@pytest.mark.parametrize("run", [lambda main: asyncio.run(main()), mldev.simulate])
+def test_a_refusal_leaves_nothing_on_either_clock(run):
+    before = children()
+    run(refusals)
+    assert children() <= before
+
+
+def test_the_virtual_clock_computes_in_place():
+    async def main():
+        async with mldev.Device(engines=2, timing=Linear(1.0)) as device:
+            model = await device.deploy(caller(), executor="process")
+            pids = await asyncio.gather(*(call_in(model, os.getpid) for _ in range(4)))
+            return set(pids), asyncio.get_running_loop().time()
+
+    assert mldev.simulate(main) == ({os.getpid()}, 2.0)
+
+
+async def test_a_load_that_hangs_ends_with_its_caller_or_its_device():
+    before, stuck = children(), graph_of(processes.Loader(time.sleep, (3600,)))
+    async with mldev.Device() as device:
+        loads = [asyncio.create_task(device.load(stuck, executor="process")) for _ in range(2)]
+        await until(lambda: len(children() - before) == 2)
+        loads[0].cancel()
+        await until(lambda: len(children() - before) == 1)
+    assert children() <= before
+    with pytest.raises(StateError, match="closed"):
+        await loads[1]
+
+
+async def test_a_restart_that_fails_is_tried_again_for_the_next_op(device, tmp_path):
+    needed = tmp_path / "weights"
+    needed.touch()
+    graph = graph_of(processes.Loader(lambda: needed.stat() and processes.misbehave, ()))
+    model = await device.deploy(graph, executor="process")
+    needed.unlink()
+    ops = await run_all(device.queue_pairs[0], ops_of(model, [processes.EXIT, 1]))
+    assert "FileNotFoundError" in ops[1].error.message
+    needed.touch()
+    ops = await run_all(device.queue_pairs[0], [Op(model, sample(1)) for _ in range(2)])
+    assert ops[1].outputs[0][0, 0] == 2
+
+
+async def test_a_replacement_warms_up_every_child_and_ends_the_old_ones_after_their_runs(tmp_path):
+    def old(items):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        return ["old"]
+
+    def new(items):
+        (tmp_path / str(os.getpid())).touch()
+        return ["new"]
+
+    before = children()
+    async with mldev.Device(engines=2) as device:
+        model = await device.deploy(item_graph(old), executor="process")
+        olds, call = children() - before, asyncio.create_task(model.infer([0]))
+        await model.replace(item_graph(new), warmup=[0])
+        news = {int(path.name) for path in tmp_path.iterdir()}
+        assert (len(news), await model.infer([0])) == (2, ("new",))
+        (tmp_path / "go").touch()
+        assert await call == ("old",)
+        await until(lambda: children() - before == news - olds)
+
+
+def test_the_children_of_a_forgotten_device_end():
+    async def forget():
+        await mldev.Device().load(doubler(), executor="process")
+
+    before = children()
+    asyncio.run(forget())
+    gc.collect()
+    asyncio.run(until(lambda: children() <= before))
+
+
+PARENT = """
+import asyncio, sys, mldev
+from support.functions import sample
+from support.processes import *
+
+async def main():
+    device = mldev.Device(engines=2)
+    await device.start()
+    model = await device.deploy(troublemaker(), executor="process")
+    print(*children(), flush=True)
+    call = asyncio.create_task(model.infer(sample(HANG_WITH_GIL)))
+    await asyncio.to_thread(sys.stdin.readline)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the child holds the GIL")
+@pytest.mark.parametrize("killed", [True, False])
+def test_no_child_outlives_its_parent(killed):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", PARENT], env=environment, **pipes) as parent:
+        orphans = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+        assert (len(orphans), parent.stdout.readline()) == (2, b"hanging\n")
+        if killed:
+            parent.kill()
+        # The children hold the other ends of these pipes, for as long as they live.
+        assert parent.communicate(timeout=60) == (b"", b"")

@@ -1,0 +1,92 @@
+"""Models that tell where they ran or end their process, and a look at child processes."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from mldev import Graph, TensorInfo
+from support.functions import graph_of
+
+ITEM = TensorInfo((1,), object)
+SEGFAULT, EXIT, SYS_EXIT, KILL, HANG, HANG_WITH_GIL, RAISE = range(-1, -8, -1)
+
+
+def misbehave(rows):
+    """Doubles its rows, unless one of them asks for trouble."""
+    orders = rows[:, 0].tolist()
+    if SEGFAULT in orders:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if EXIT in orders:
+        os._exit(3)
+    if SYS_EXIT in orders:
+        sys.exit(4)
+    if KILL in orders:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if HANG in orders:
+        time.sleep(3600)
+    if HANG_WITH_GIL in orders:
+        print("hanging", flush=True)
+        ctypes.PyDLL(None).sleep(3600)
+    if RAISE in orders:
+        raise LookupError("no such row")
+    return rows * 2
+
+
+def troublemaker():
+    return graph_of(misbehave)
+
+
+def item_graph(function, **options):
+    return Graph.from_function(function, [ITEM], [ITEM], **options)
+
+
+def caller():
+    """Each item is a function, which it calls where the model runs."""
+    return item_graph(lambda calls: [call() for call in calls])
+
+
+async def call_in(model, function):
+    return (await model.infer([function]))[0][0]
+
+
+def heavy(function, ballast=1 << 20):
+    """A model of items that is too large to travel with every job."""
+    weights = np.ones(ballast, np.uint8)
+    return item_graph(lambda items: function(items) * int(weights[0]))
+
+
+class Loader:
+    """Calls a function wherever it is unpickled."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __call__(self, rows):
+        return rows
+
+    def __reduce__(self):
+        return self.call
+
+
+def children():
+    """This process's model processes, and any that has not been reaped."""
+    found = set()
+    for child in psutil.Process().children():
+        try:
+            if child.status() == psutil.STATUS_ZOMBIE or "--process-name" in child.cmdline():
+                found.add(child.pid)
+        except psutil.Error:
+            continue
+    return found
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
