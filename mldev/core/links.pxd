@@ -6,6 +6,8 @@ from mldev.core.ledger cimport Ledger
 from mldev.core.op cimport Line, Op
 from mldev.core.stats cimport Meter
 
+cdef long long NEVER
+
 @cython.final
 cdef class Link(Line):
     cdef readonly object name
@@ -23,6 +25,9 @@ cdef class Link(Line):
     cdef void add(self, Op op)
     @cython.locals(line=Line)
     cdef void start(self, long long now)
+    @cython.locals(line=Line)
+    cdef bint _others_wait(self)
+    cdef bint _is_too_late(self, Op op, long long now)
     cdef void _carry(self, Op op, long long now)
     cdef Op finish(self, long long now)
     cdef Durations _durations(self, Op op)

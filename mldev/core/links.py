@@ -5,11 +5,14 @@ from mldev.core.durations import Durations
 from mldev.core.events import EventLog, TransferEvent
 from mldev.core.heap import Heap
 from mldev.core.ledger import Ledger
-from mldev.core.models import timing_problem
+from mldev.core.limits import NEVER
+from mldev.core.models import Problem, timing_problem
 from mldev.core.op import Line, Op
 from mldev.core.stats import Meter
+from mldev.errors import ErrorCode
 
 IN, OUT = 0, 1
+_TOO_LATE = Problem(ErrorCode.TIMEOUT, "dropped at a link, since it would end after its timeout")
 
 
 class Link(Line):
@@ -59,9 +62,32 @@ class Link(Line):
             op = line.first
             if op is not None:
                 line.remove(op)
+            if self._others_wait() and op is not None and self._is_too_late(op, now):
+                op._drop()
+                self._ledger.fail(op, now, _TOO_LATE)
+            elif op is not None:
                 self._carry(op, max(now, op._enqueued))
-            if line.first is None:
-                line.leave()
+
+    def _others_wait(self) -> bool:
+        """It also forgets the empty lines that stand first."""
+        line: Line | None = self._waiting.first
+        while line is not None and line.first is None:
+            line.leave()
+            line = self._waiting.first
+        return line is not None
+
+    def _is_too_late(self, op: Op, now: int) -> bool:
+        """Whether it is expected to miss its deadline even if it waits no more."""
+        if op._deadline == NEVER:
+            return False
+        model, nb_batches = op._form.model, op._form.nb_batches
+        length = nb_batches * op._length
+        left = op._deadline - now - max(model.transfer_out.expected(nb_batches, length, now), 0)
+        if self._direction == IN:
+            left -= max(model.transfer_in.expected(nb_batches, length, now), 0)
+            length = nb_batches * max(model.padded(op._length), op._length)
+            left -= max(model.run_time.expected(nb_batches, length, now), 0)
+        return left <= 0
 
     def _carry(self, op: Op, now: int) -> None:
         nb_batches = op._form.nb_batches

@@ -58,7 +58,7 @@ class ModelStats:
     succeeded: int
     failed: Mapping[ErrorCode, int]
     dropped: int
-    """Those of the `TIMEOUT`s that were never run, since they would have been late."""
+    """Those of the `TIMEOUT`s that an engine or a link passed over, as they would be late."""
     queue_wait: Histogram
     """Seconds from each op's acceptance to the start of its run."""
     run_time: Histogram

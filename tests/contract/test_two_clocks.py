@@ -53,7 +53,7 @@ def assert_same_on_both(scenario):
     "path", [BUILT_IN, *sorted(EXAMPLES.glob("scenarios/*.toml"))], ids=lambda p: p.stem
 )
 def test_examples(path):
-    report = assert_same_on_both(harness.read_scenario(path, duration=0.25, warmup=0.02))
+    report = assert_same_on_both(harness.read_scenario(path, duration=0.3, warmup=0.02))
     assert report.total.completed > 100
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import random
 
 import pytest
 
@@ -90,7 +91,7 @@ async def test_an_op_that_times_out_in_line_never_takes_the_link(model):
 
 @ON_A_LINK
 async def test_a_timeout_ends_an_op_at_once_and_its_transfer_goes_on(model, moment, next_end):
-    calls = call(model, timeout=moment), call(model)
+    calls = call(model, timeout=moment), call(model, after=0.5)
     assert await asyncio.gather(*calls) == [("TIMEOUT", moment), (None, next_end)]
 
 
@@ -102,6 +103,37 @@ async def test_so_does_a_cancellation(device, model, moment, next_end):
     await asyncio.wait([first])
     assert (now(), device.stats().dequeue_err_count) == (moment, 1)
     assert await second == (None, next_end)
+
+
+@pytest.mark.parametrize(("timeout", "outcome"), [(9, ("TIMEOUT", 0)), (9.001, (None, 9))])
+async def test_the_link_in_drops_an_op_that_later_stages_would_make_late(device, timeout, outcome):
+    options = {"timing": Linear(1.0, per_unit=0.25), "buckets": [8]}
+    model = await device.deploy(doubler(), **CARD | options)
+    first, _ = await asyncio.gather(call(model, timeout=timeout), call(model, priority=-1))
+    assert (first, model.stats().dropped) == (outcome, first[0] is not None)
+
+
+async def test_the_link_out_drops_a_late_op_unless_it_has_nothing_else_to_do(model):
+    calls = [call(model, timeout=timeout) for timeout in (None, 10, None, 14)]
+    assert await asyncio.gather(*calls) == [(None, 7), ("TIMEOUT", 7), (None, 11), ("TIMEOUT", 14)]
+
+
+async def test_with_no_estimate_a_link_drops_nothing(device):
+    model = await device.deploy(doubler(), transfer_in=lambda _: 2.0)
+    calls = call(model, timeout=1), call(model, timeout=3), call(model)
+    assert await asyncio.gather(*calls) == [("TIMEOUT", 1), ("TIMEOUT", 2), (None, 4)]
+
+
+@pytest.mark.parametrize("link", ["transfer_in", "transfer_out"])
+@pytest.mark.parametrize("rate", [600, 1400])
+async def test_an_overloaded_link_carries_only_ops_that_are_in_time(link, rate):
+    """It can carry 500 a second."""
+    rng = random.Random(rate)
+    async with Device(timing=Linear(1e-4)) as device:
+        model = await device.deploy(doubler(), **{link: Linear(2e-3)})
+        calls = [call(model, after=rng.uniform(0, 3), timeout=0.2) for _ in range(3 * rate)]
+        outcomes = await asyncio.gather(*calls)
+    assert sum(code is None and 2 < time <= 3 for code, time in outcomes) >= 495
 
 
 async def test_buffers_are_filled_only_once_the_op_has_crossed(qp, model):
