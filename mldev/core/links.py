@@ -77,7 +77,7 @@ class Link(Line):
         return line is not None
 
     def _is_too_late(self, op: Op, now: int) -> bool:
-        """Whether it is expected to miss its deadline even if it waits no more."""
+        """Whether the stages ahead of it are expected to outlast its deadline."""
         if op._deadline == NEVER:
             return False
         model, nb_batches = op._form.model, op._form.nb_batches
@@ -86,7 +86,8 @@ class Link(Line):
         if self._direction == IN:
             left -= max(model.transfer_in.expected(nb_batches, length, now), 0)
             length = nb_batches * max(model.padded(op._length), op._length)
-            left -= max(model.run_time.expected(nb_batches, length, now), 0)
+            runs = 2 if model.running else 1  # It may have to sit out the one under way.
+            left -= runs * max(model.run_time.expected(nb_batches, length, now), 0)
         return left <= 0
 
     def _carry(self, op: Op, now: int) -> None:

@@ -113,6 +113,13 @@ async def test_the_link_in_drops_an_op_that_later_stages_would_make_late(device,
     assert (first, model.stats().dropped) == (outcome, first[0] is not None)
 
 
+@pytest.mark.parametrize(("timeout", "outcome"), [(9, ("TIMEOUT", 1.5)), (12, (None, 11))])
+async def test_it_allows_for_the_run_that_is_under_way(device, timeout, outcome):
+    model = await device.deploy(doubler(), transfer_in=Linear(1.0), timing=Linear(5.0))
+    calls = call(model), call(model, after=1.5, timeout=timeout), call(model, after=1.5)
+    assert (await asyncio.gather(*calls))[1] == outcome
+
+
 async def test_the_link_out_drops_a_late_op_unless_it_has_nothing_else_to_do(model):
     calls = [call(model, timeout=timeout) for timeout in (None, 10, None, 14)]
     assert await asyncio.gather(*calls) == [(None, 7), ("TIMEOUT", 7), (None, 11), ("TIMEOUT", 14)]
