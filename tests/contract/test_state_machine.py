@@ -165,6 +165,14 @@ class DeviceMachine(DataPath):
 
         self.spawn(toggle)
 
+    @step(name=st.sampled_from(["merging", "async", "nested"]))
+    def replace_model(self, name):
+        async def replace():
+            with contextlib.suppress(StateError):
+                await self.models[name].replace(self.graph(name))
+
+        self.spawn(replace)
+
     def teardown(self):
         if self.device is None:
             return
