@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import cloudpickle
@@ -19,6 +19,7 @@ from mldev.engines.resident import Resident
 from mldev.engines.threads import Threads
 from mldev.errors import MLDevError
 
+_CHECK_SECONDS = 0.25
 _SMALL_IMAGE_BYTES = 16 << 10  # Cheaper to send with every job than to be asked for.
 
 
@@ -131,12 +132,23 @@ def _call(
         future = executor.submit(function, argument)
         for either in future, wanted:
             either.add_done_callback(done.put)
-        if done.get() is wanted:
-            future.cancel()
+        while not future.done():
+            if _has_no_scheduler(executor):
+                raise CancelledError
+            with contextlib.suppress(Empty):
+                if done.get(timeout=_CHECK_SECONDS) is wanted:
+                    future.cancel()
         return future.result()
-    except CancelledError:
-        raise MLDevError(
-            f"its {name} cancelled the run: it was shut down, or has lost its scheduler"
-        ) from None
     except Exception as error:
+        if _has_no_scheduler(executor):
+            raise MLDevError(f"its {name} has lost its scheduler, or was closed") from None
+        if isinstance(error, CancelledError):
+            raise MLDevError(
+                f"its {name} cancelled the run: it was shut down, or has lost its scheduler"
+            ) from None
         raise MLDevError(f"its {name} failed with {type(error).__name__}: {error}") from error
+
+
+def _has_no_scheduler(executor: Executor) -> bool:
+    """Dask never ends a future that was submitted while its client closed."""
+    return getattr(getattr(executor, "_client", None), "status", None) == "closed"

@@ -1,0 +1,180 @@
+import asyncio
+import concurrent.futures as futures
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import mldev
+from mldev import ModelError, OpError
+from mldev.demo import tones_model
+from support import processes, tflite
+from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
+from support.processes import call_in, caller, heavy, item_graph, troublemaker, until
+from support.stateful import running_total
+
+distributed = pytest.importorskip("distributed")
+LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 100}
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOCAL) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def process_pool():
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture(params=["dask", "processes"])
+def executor(request):
+    if request.param == "dask":
+        return request.getfixturevalue("client").get_executor()
+    return request.getfixturevalue("process_pool")
+
+
+async def test_files_functions_and_sessions_work(device, executor, tmp_path):
+    (path := tmp_path / "tones.tflite").write_bytes(tones_model())
+    here = await device.deploy(path, backend="litert")
+    there = await device.deploy(path, backend="litert", executor=executor)
+    path.unlink()
+    x = tflite.random_values(np.random.default_rng(0), here.info.input_info[0])
+    assert np.array_equal(await there.infer(x), await here.infer(x))
+
+    model = await device.deploy(troublemaker(), executor=executor, merge=True)
+    values = [1, processes.RAISE, processes.SYS_EXIT, 4]
+    ops = await run_all(device.queue_pairs[0], ops_of(model, values))
+    assert codes(ops) == [None, "KERNEL_FAILED", "KERNEL_FAILED", None]
+    assert (type(ops[1].error.__cause__), ops[3].outputs[0][0, 0]) == (LookupError, 8)
+
+    with (await device.deploy(running_total(), executor=executor)).session() as session:
+        assert [(await session.infer(sample(1)))[0][0, 0] for _ in range(4)] == [2, 3, 4, 5]
+
+
+async def test_equal_jobs_all_run_and_each_worker_loads_the_model_once(executor):
+    calls = []
+
+    def count(items):
+        calls.append(None)
+        return [(os.getpid(), len(calls))]
+
+    async with mldev.Device(engines=4) as device:
+        model = await device.deploy(heavy(count), executor=executor)
+        answers = [each[0][0] for each in await asyncio.gather(*map(model.infer, [[0]] * 24))]
+    assert len(set(answers)) == 24
+    assert os.getpid() not in dict(answers)
+
+
+async def test_workers_free_the_versions_that_were_replaced(device, process_pool):
+    def count_graphs():
+        gc.collect()
+        return sum(type(each) is mldev.Graph for each in gc.get_objects())
+
+    model = await device.deploy(caller(), executor=process_pool)
+    first = await call_in(model, count_graphs)
+    for _ in range(5):
+        await model.replace(caller())
+    assert await call_in(model, count_graphs) == first
+
+
+async def test_what_a_worker_cannot_load_is_refused(device, executor):
+    lock = threading.Lock()
+    with pytest.raises(ModelError, match="cannot be pickled"):
+        await device.load(graph_of(lambda x: lock and x), executor=executor)
+    missing = graph_of(processes.Loader(__import__, ("only_on_the_client",)))
+    with pytest.raises(ModelError, match="No module named 'only_on_the_client'"):
+        await device.load(missing, executor=executor)
+
+
+async def test_a_client_is_no_executor(device, client):
+    with pytest.raises(mldev.ValidationError, match=r"pass its get_executor\(\)"):
+        await device.load(doubler(), executor=client)
+
+
+async def test_a_lost_dask_worker_loses_no_op(client, tmp_path):
+    def square(items):
+        if items[0] == 20 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [items[0] ** 2]
+
+    async with mldev.Device(engines=4) as device:
+        model = await device.deploy(heavy(square), executor=client.get_executor())
+        results = await asyncio.gather(*(model.infer([n]) for n in range(40)))
+    assert (tmp_path / "killed").exists()
+    assert [result[0][0] for result in results] == [n**2 for n in range(40)]
+
+
+CLUSTER = f"""
+import distributed, sys
+cluster = distributed.LocalCluster(n_workers=1, processes=False, protocol="tcp", **{LOCAL})
+print(cluster.scheduler_address, flush=True)
+sys.stdin.read()
+"""
+
+
+async def test_a_lost_scheduler_fails_the_ops(device, tmp_path):
+    def wait(items):
+        (tmp_path / "running").touch()
+        time.sleep(3600)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
+        try:
+            address = cluster.stdout.readline().strip()
+            client = await asyncio.to_thread(
+                distributed.Client, address, timeout=2, set_as_default=False
+            )
+            graph = item_graph(wait)
+            model = await device.deploy(graph, executor=client.get_executor(), merge=True)
+            calls = asyncio.gather(*map(model.infer, [[0]] * 4), return_exceptions=True)
+            await until((tmp_path / "running").exists)
+        finally:
+            cluster.kill()
+    with client:
+        async with asyncio.timeout(60):
+            errors = await calls + await asyncio.gather(model.infer([0]), return_exceptions=True)
+    for error in errors:
+        assert isinstance(error, OpError)
+        assert "has lost its scheduler" in error.message
+
+
+async def test_a_thread_pool_shares_the_model_and_is_left_open(device):
+    release, names = threading.Event(), []
+
+    def note(rows):
+        names.append(threading.current_thread().name)
+        return rows
+
+    with futures.ThreadPoolExecutor(1, "mine") as pool:
+        model = await device.deploy(graph_of(note), executor=pool)
+        pool.submit(release.wait)
+        with pytest.raises(OpError, match="TIMEOUT"):
+            await model.infer(sample(1), timeout=0.01)
+        await until(lambda: not model.stats().stuck)
+        release.set()
+        await model.infer(sample(1))
+        assert names == ["mine_0"]
+    with pytest.raises(OpError, match=r"its ThreadPoolExecutor failed .* after shutdown"):
+        await model.infer(sample(1))
+
+
+def test_the_virtual_clock_computes_in_place(process_pool):
+    async def main():
+        async with mldev.Device() as device:
+            return await call_in(await device.deploy(caller(), executor=process_pool), os.getpid)
+
+    assert mldev.simulate(main) == os.getpid()
