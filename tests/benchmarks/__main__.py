@@ -13,6 +13,7 @@ TOPICS = (
     "kernels",
     "backends",
     "sessions",
+    "executors",
     "clock",
     "simulation",
     "logs",
