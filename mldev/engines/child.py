@@ -43,8 +43,9 @@ class Child:
             ours, theirs = multiprocessing.Pipe()
             with theirs:
                 memory = new_shared_memory()
-                self._channel = stack.enter_context(contextlib.closing(Channel(ours, memory)))
-                arguments = Channel(theirs, memory), stack.enter_context(lifeline())
+                self._channel = Channel(ours, memory, borrows=False)
+                stack.callback(self._channel.close)
+                arguments = Channel(theirs, memory, borrows=True), stack.enter_context(lifeline())
                 self._process = LokyProcess(target=_serve, args=arguments, daemon=True)
                 self._process.start()
             self._held = stack.pop_all()
@@ -123,7 +124,7 @@ def _serve(channel: Channel, line: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         if resident := _load(channel.pipe):
             while True:
-                _answer(channel, resident)
+                channel.send(_answer(channel, resident))
 
 
 def _load(pipe: Connection) -> Resident | None:
@@ -142,7 +143,7 @@ def _load(pipe: Connection) -> Resident | None:
     return resident
 
 
-def _answer(channel: Channel, resident: Resident) -> None:
+def _answer(channel: Channel, resident: Resident) -> Parts:
     parts = channel.receive()
     channel.pipe.send_bytes(b"")  # From here on, a death is the job's doing.
     try:
@@ -151,4 +152,5 @@ def _answer(channel: Channel, resident: Resident) -> None:
         outcome = error
     with contextlib.suppress(Exception):
         sys.stdout.flush()  # It will be killed, not asked to leave.
-    channel.send(sendable(outcome, take_apart))
+    reply: Parts = sendable(outcome, take_apart)
+    return reply

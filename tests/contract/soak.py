@@ -1,4 +1,4 @@
-"""A long run on real threads with cancellation and faults: `soak.py [OPS [DEVICES]]`.
+"""A long run on threads and processes with cancellation and faults: `soak.py [OPS [DEVICES]]`.
 
 It needs psutil, which the test extra brings, and exits 1 at a lost, crossed or leaked thing.
 """
@@ -8,6 +8,8 @@ import collections
 import contextlib
 import gc
 import itertools
+import logging
+import os
 import random
 import sys
 import threading
@@ -22,6 +24,7 @@ from mldev.faults import Crash, Delay, Fail, Hang
 
 ROW = mldev.TensorInfo((1, 4), "int64")
 POISON = 50_021
+POISON_OF_A_CHILD, HANG_OF_A_CHILD = 9973, 17_389
 MAX_GROWTH_BYTES = 8 << 20
 EXCUSED = {ErrorCode.DEVICE_FAULT, ErrorCode.FLUSHED, ErrorCode.TIMEOUT}
 
@@ -146,6 +149,73 @@ async def soak_one_device(nb_ops):
     assert sizes[-1] - sizes[len(sizes) // 3] < MAX_GROWTH_BYTES, "memory grew"
 
 
+def fragile_graph():
+    def kernel(x):
+        if not (x[:, 0] % POISON_OF_A_CHILD).all():
+            os._exit(1)
+        if not (x[:, 0] % HANG_OF_A_CHILD).all():
+            time.sleep(3600)
+        return 2 * x
+
+    info = mldev.TensorInfo((1, None), "int64")
+    return mldev.Graph.from_function(kernel, inputs=[info], outputs=[info])
+
+
+def model_processes():
+    """Not loky's resource trackers, which serve this process to its end."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.status() == psutil.STATUS_ZOMBIE or "--process-name" in child.cmdline():
+                found.append(child)
+    return found
+
+
+async def soak_processes(nb_ops):
+    """Children die, hang, are killed and are replaced, and only guilty ops may fail by that."""
+    rng, serials, ends = random.Random(0), iter(range(1, nb_ops + 1)), collections.Counter()
+
+    async def call():
+        for serial in serials:
+            x = np.full((1, 4 if serial % 64 else 20_000), serial, np.int64)
+            try:
+                (y,) = await model.infer(x, timeout=3)
+            except mldev.OpError as error:
+                excused = error.code is ErrorCode.TIMEOUT or "SIGKILL" in error.message
+                if serial % POISON_OF_A_CHILD and not excused:
+                    raise
+                ends[error.code.name] += 1
+            else:
+                assert y.tobytes() == (2 * x).tobytes(), f"op {serial} was crossed"
+                ends["SUCCESS"] += 1
+
+    async def operate():
+        while True:
+            await asyncio.sleep(1)
+            await model.replace(fragile_graph())
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rng.choice(model_processes()).kill()
+            ends["replacements and kills"] += 1
+
+    async with mldev.Device(engines=2) as device, asyncio.TaskGroup() as group:
+        model = await device.deploy(fragile_graph(), executor="process", merge=True, max_batches=8)
+        operator = group.create_task(operate())
+        await asyncio.gather(*(call() for _ in range(24)))
+        operator.cancel()
+    print(f"{nb_ops:,} ops in processes:", dict(ends))
+    assert ends["SUCCESS"] > 0.98 * nb_ops, "too few ops succeeded"
+
+
+async def soak_processes_for_leaks(nb_ops):
+    logging.getLogger("mldev").setLevel(logging.ERROR)
+    await soak_processes(1)  # It starts the resource trackers.
+    before = await resources()
+    await soak_processes(nb_ops)
+    after = await resources()
+    print(f"Before: {before}. After: {after}.")
+    assert after == before
+
+
 async def use_a_device(number):
     """Each way of leaving the block takes its turn."""
     fault = [Fail(), Hang(), Crash(), Delay(0.001), Delay(0)][number % 5]
@@ -167,6 +237,7 @@ async def resources():
         "tasks": len(asyncio.all_tasks()),
         "threads": threading.active_count(),
         "files": psutil.Process().num_fds(),
+        "processes": len(model_processes()),
         "devices": sum(type(thing) is mldev.Device for thing in gc.get_objects()),
     }
 
@@ -186,6 +257,7 @@ def main(nb_ops=1_000_000, nb_devices=1000):
     start = time.perf_counter()
     asyncio.run(soak_one_device(nb_ops))
     asyncio.run(soak_many_devices(nb_devices))
+    asyncio.run(soak_processes_for_leaks(nb_ops // 10))
     print(f"Passed in {time.perf_counter() - start:.0f} s.")
 
 

@@ -183,6 +183,22 @@ async def test_large_tensors_are_whole_and_stay_so(device):
         assert mirrored.flags.writeable
 
 
+async def test_an_input_that_the_function_keeps_is_never_overwritten(device):
+    info, kept = TensorInfo((1, 50_000), "int32"), []
+
+    def previous(x):
+        """It keeps two inputs in three, until the next call."""
+        answer = kept.pop() if kept else np.zeros_like(x)
+        if x[0, 0] % 3:
+            kept.append(x)
+        return answer
+
+    model = await device.deploy(graph_of(previous, info), executor="process")
+    for number in range(1, 12):
+        (y,) = await model.infer(np.full(info.shape, number, np.int32))
+        assert set(y[0]) == {number - 1 if (number - 1) % 3 else 0}
+
+
 async def test_an_async_function_keeps_its_loop_and_a_wrong_output_its_code(device):
     async def loop_of(items):
         await asyncio.sleep(0)
