@@ -94,6 +94,7 @@ class RealRunner(Client):
         models, cases = {}, {}
         for name, model in self._loaded.models.items():
             options = attrs.asdict(model.settings, recurse=False)
+            del options["loader"]  # The graph is loaded already.
             models[name] = await self._device.deploy(model.graph, **options)
         for stream, batches in zip(self._scenario.streams, self._loaded.batches, strict=True):
             if (key := (stream.model, batches)) not in cases:
