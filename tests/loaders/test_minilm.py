@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import runpy
 import socket
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -15,10 +13,10 @@ from tokenizers import Tokenizer
 
 import mldev
 from mldev.faults import Delay
-from support.minilm import minilm_file
+from support.minilm import embedding_server, minilm_file
+from support.prometheus import samples_of
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "embedding_server.py"
-TEXTS = [f"Sentence {i} is {'very ' * (20 * (i % 2))}short." for i in range(16)]
+TEXTS = [f"Sentence {i} is {'very ' * (20 * (i % 2) + i % 3)}short." for i in range(16)]
 
 
 def feed(ids):
@@ -56,10 +54,15 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+@pytest.fixture
+def minilm():
+    session = onnxruntime.InferenceSession(minilm_file("onnx/model.onnx"))
+    return embedding_server()["MiniLM"](session, minilm_file("tokenizer.json"))
+
+
 @contextlib.asynccontextmanager
-async def serve(**device_options):
-    files = minilm_file("onnx/model.onnx"), minilm_file("tokenizer.json")
-    app = runpy.run_path(str(EXAMPLE))["create_app"](*files, **device_options)
+async def serve(minilm):
+    app = embedding_server()["create_app"](minilm)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -67,7 +70,7 @@ async def serve(**device_options):
         try:
             await until(lambda: server.started)
             async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
-                yield client, app.state.device, server
+                yield client, server
         finally:
             server.should_exit = True
             await serving
@@ -81,19 +84,25 @@ def check(response, expected):
     np.testing.assert_allclose(response.raise_for_status().json(), expected, atol=1e-5)
 
 
-async def test_concurrent_requests_merge_and_keep_their_values(embeddings):
-    async with serve(faults=[Delay(0.5, times=1)]) as (client, _, _):
+async def test_texts_of_unequal_lengths_share_runs_and_keep_their_values(minilm, embeddings):
+    async with serve(minilm) as (client, _):
+        check(await client.post("/embed_many", json={"texts": TEXTS}), embeddings)
+        samples = samples_of((await client.get("/metrics")).text)
         responses = await asyncio.gather(*(embed(client, text) for text in TEXTS))
-        stats = (await client.get("/stats")).json()
         assert len((await embed(client, "word " * 2000)).json()) == 384
         assert (await embed(client, "word " * 2001)).status_code == 422
     for response, expected in zip(responses, embeddings, strict=True):
         check(response, expected)
-    assert stats["minilm-Runs"] < stats["minilm-Ops"] == len(TEXTS)
+    assert samples["mldev_succeeded_ops_total", "minilm"] == len(TEXTS)
+    assert 2 <= samples["mldev_batch_size_count", "minilm"] <= 4
 
 
-async def test_overload_disconnect_and_drain(embeddings):
-    async with serve(queue_size=3, faults=[Delay(2, times=1)]) as (client, device, server):
+async def test_overload_disconnect_and_drain(minilm, embeddings):
+    async with (
+        mldev.Device(queue_size=3, faults=[Delay(2, times=1)]) as device,
+        minilm.embed.on(device),
+        serve(minilm) as (client, server),
+    ):
         requests = []
         for text in TEXTS[:3]:
             requests.append(embed(client, text))

@@ -1,6 +1,8 @@
 """Xenova/all-MiniLM-L6-v2, for the tests that need a real ONNX model."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -23,3 +25,9 @@ def minilm_file(filename):
     if isinstance(result, Exception):
         pytest.skip(f"cannot download {REPOSITORY}: {result}")
     return result
+
+
+@functools.cache
+def embedding_server():
+    """The names of examples/embedding_server.py."""
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "embedding_server.py"))
