@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from mldev.arguments import MAX_SECONDS, as_number
-from mldev.batching.graphs import list_graph
+from mldev.batching.graphs import Lookup, list_graph
 from mldev.batching.options import BatchOptions, load_options
 from mldev.batching.service import Binding, Service
 from mldev.batching.tally import Tally
@@ -46,8 +46,9 @@ class Batched(Generic[Item, Result]):
         self._options, self._length = options, options.get("length")
         self._instance: object = None
         self._services_by_instance: dict[int, Service] = {}
-        self._service = self._new_service(None)
-        weakref.finalize(self, self._service.close)
+        wrapper: Any = weakref.ref(self)  # The function may well lead back to its wrapper.
+        self._service = self._new_service(lambda: (wrapper().__wrapped__,))
+        self._service.end_with(self)
 
     async def __call__(
         self, item: Item, /, *, wait: bool = True, priority: int = 0, timeout: float | None = None
@@ -155,23 +156,22 @@ class Batched(Generic[Item, Result]):
         return bound
 
     def _serve(self, instance: object) -> Service:
-        services, key = self._services_by_instance, id(instance)
+        function, services, key = self.__wrapped__, self._services_by_instance, id(instance)
         try:
             reference = weakref.ref(instance)
         except TypeError:
             raise ValidationError(
                 f"{type(instance).__name__} has a batched method, so its __slots__ need __weakref__"
             ) from None
-        service = self._new_service(reference, self._service.tally)
-        if services.setdefault(key, service) is service:  # Or another thread was quicker.
-            weakref.finalize(instance, lambda: services.pop(key).close()).atexit = False
-        return services[key]
+        service = self._new_service(lambda: (function, reference()), self._service.tally)
+        service.end_with(instance, lambda: services.pop(key, None))
+        return services.setdefault(key, service)  # Another thread may have been quicker.
 
-    def _new_service(self, instance: weakref.ref[Any] | None, *wider_tallies: Tally) -> Service:
+    def _new_service(self, lookup: Lookup, *wider_tallies: Tally) -> Service:
         function, options = self.__wrapped__, self._options
         name = options.get("name") or str(getattr(function, "__name__", type(function).__name__))
         concurrent = options.get("concurrent", False)
-        graph = list_graph(function, instance, name=name, concurrent=concurrent)
+        graph = list_graph(lookup, name=name, concurrent=concurrent)
         return Service(graph, options, *wider_tallies)
 
     async def _start(self, countdown: "_Countdown") -> Binding:

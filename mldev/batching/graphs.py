@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import operator
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,35 +17,30 @@ from mldev.tensor import Array, TensorInfo
 _ITEMS, _RESULTS = TensorInfo((1,), object, name="items"), TensorInfo((1,), object, name="results")
 
 
-def list_graph(
-    function: Callable[..., Any], instance: object | None, *, name: str, concurrent: bool
-) -> Graph:
-    """For a method, `instance` is a weak reference to its `self`."""
-    call = (_AsyncCall if is_async(function) else _Call)(function, instance)
+Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
+"""Gives the function and, for a method, its instance. So a graph need not keep them alive."""
+
+
+def list_graph(lookup: Lookup, *, name: str, concurrent: bool) -> Graph:
+    call = (_AsyncCall if is_async(lookup()[0]) else _Call)(lookup)
     return Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
 
 
 class _Call:
-    def __init__(self, function: Callable[..., Any], instance: Any) -> None:
-        self._function, self._instance = function, instance
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
 
     def __call__(self, items: Array) -> Any:
-        return _as_results(self._function(*self._bound(), items.tolist()), len(items))
-
-    def _bound(self) -> tuple[object, ...]:
-        return () if self._instance is None else (self._instance(),)
+        return _as_results(operator.call(*self._lookup(), items.tolist()), len(items))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (
-            type(self),
-            _wrapper_name(self._function) or self._function,
-            *self._bound(),
-        )
+        function, *instance = self._lookup()
+        return _restore, (type(self), _wrapper_name(function) or function, *instance)
 
 
 class _AsyncCall(_Call):
     async def __call__(self, items: Array) -> Any:
-        return _as_results(await self._function(*self._bound(), items.tolist()), len(items))
+        return _as_results(await operator.call(*self._lookup(), items.tolist()), len(items))
 
 
 def _as_results(returned: object, count: int) -> Array:
@@ -79,7 +75,7 @@ def _wrapper_name(function: Any) -> str | None:
     return None
 
 
-def _restore(kind: type[_Call], function: Any, *bound: object) -> _Call:
+def _restore(kind: type[_Call], function: Any, *instance: object) -> _Call:
     if isinstance(function, str):
         function = pkgutil.resolve_name(function).__wrapped__
-    return kind(function, (lambda: bound[0]) if bound else None)
+    return kind(lambda: (function, *instance))

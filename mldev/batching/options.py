@@ -1,13 +1,13 @@
 """The options of `batch`, and what each of them means to a device or a model."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from mldev.arguments import whole_number
 from mldev.core.limits import MAX_LENGTH
 from mldev.device.device import Device
 from mldev.device.settings import MAX_BATCHES, LoadOptions, LoadSettings
+from mldev.engines.placement import ExecutorOption
 from mldev.errors import ValidationError
 from mldev.graph.function import is_async
 from mldev.timing import Timing
@@ -29,7 +29,7 @@ class BatchOptions(TypedDict, total=False):
     max_total_length: int | None
     timing: Timing | None
     pin: Sequence[int] | None
-    executor: Literal["process"] | Executor | None
+    executor: ExecutorOption
 
 
 def check(options: BatchOptions) -> None:
@@ -41,12 +41,12 @@ def check(options: BatchOptions) -> None:
         raise ValidationError(f"length: expected a plain function of an item, got {length!r}")
     if not isinstance(concurrent := options.get("concurrent", False), bool):
         raise ValidationError(f"concurrent: expected a bool, got {concurrent!r}")
-    new_device(options)
+    Device(**device_options(options))
     LoadSettings(**cast(Any, load_options(options)))
 
 
-def new_device(options: BatchOptions) -> Device:
-    return Device(engines=options.get("engines", 1), queue_size=options.get("queue_size"))
+def device_options(options: BatchOptions) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in ("engines", "queue_size")}
 
 
 def load_options(options: BatchOptions) -> LoadOptions:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from mldev.batching.lifetime import run_until_the_loop_ends
-from mldev.batching.options import BatchOptions, load_options, new_device
+from mldev.batching.options import BatchOptions, device_options, load_options
 from mldev.batching.tally import Tally
 from mldev.core.lifecycle import DeviceState, ModelState
 from mldev.device.device import Device
@@ -40,7 +41,8 @@ class Service:
     def __init__(self, graph: Graph, options: BatchOptions, *wider_tallies: Tally) -> None:
         self.name, self.tally = graph.name, Tally()
         self.bindings: dict[_Loop, list[Binding]] = {}  # The last serves. No list is empty.
-        self._graph, self._options = graph, options
+        self._graph, self._load_options = graph, load_options(options)
+        self._device_options = device_options(options)
         self._tallies = (self.tally, *wider_tallies)
         self._own: dict[_Loop, _OwnDevice] = {}
 
@@ -58,7 +60,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def on(self, device: Device, options: LoadOptions) -> AsyncIterator[Model]:
         loop = asyncio.get_running_loop()
-        model = await device.deploy(self._graph, **(load_options(self._options) | options))
+        model = await device.deploy(self._graph, **(self._load_options | options))
         with self._counting(model):
             self.bindings.setdefault(loop, []).append(binding := Binding(model, device))
             try:
@@ -83,14 +85,19 @@ class Service:
         own.keeper.cancel()
         return model in own.device.models
 
-    def close(self) -> None:
-        """End the devices of its own. Any thread may call this."""
+    def end_with(self, owner: object, forget: Callable[[], object] = lambda: None) -> None:
+        """When `owner` is garbage collected, on whichever thread, end the devices of its own."""
+        self._owner = weakref.ref(owner, partial(self._end, forget))
+
+    def _end(self, forget: Callable[[], object], _: object) -> None:
+        forget()
+        del self._owner  # Its callback leads here, which is a cycle.
         for loop, own in self._own.copy().items():
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
                 loop.call_soon_threadsafe(own.keeper.cancel)
 
     def _open_own(self, loop: _Loop) -> None:
-        device, started = new_device(self._options), loop.create_future()
+        device, started = Device(**self._device_options), loop.create_future()
         keeper = run_until_the_loop_ends(self._keep(device, started), f"mldev batch {self.name!r}")
         keeper.add_done_callback(partial(self._note_end, device, started))
         self._own[loop] = _OwnDevice(device, keeper, started)
@@ -100,7 +107,7 @@ class Service:
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as until_closed:  # The ops that closing flushes count too.
             async with device:
-                model = await device.deploy(self._graph, **load_options(self._options))
+                model = await device.deploy(self._graph, **self._load_options)
                 until_closed.enter_context(self._counting(model))
                 self.bindings.setdefault(loop, []).insert(0, Binding(model, device))
                 started.set_result(None)

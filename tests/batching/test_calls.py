@@ -10,7 +10,7 @@ import pytest
 
 import mldev
 from mldev import ErrorCode
-from mldev.faults import Fail
+from mldev.faults import Crash, Fail
 from mldev.timing import Linear
 
 virtual = pytest.mark.mldev_virtual
@@ -294,3 +294,15 @@ async def test_on_may_be_left_in_any_order_and_after_its_device():
         assert (await batched(1), model.stats().succeeded) == (2, 1)
     await second.__aexit__(None, None, None)
     assert await batched(2) == 4
+
+
+async def test_a_crash_of_the_users_device_is_left_to_the_user():
+    batched = mldev.batch(double)
+    async with mldev.Device(faults=[Crash(times=1)]) as device:
+        async with batched.on(device):
+            with pytest.raises(mldev.OpError, match="DEVICE_FAULT"):
+                await batched(1)
+            with pytest.raises(mldev.StateError, match="faulted"):
+                await batched(1)
+        assert device.models == ()
+        await device.reset()

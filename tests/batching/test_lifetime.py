@@ -127,6 +127,24 @@ async def test_a_dropped_function_ends_its_device():
     await until_only_this_task_is_left()
 
 
+async def test_an_object_that_wraps_its_own_bound_method_is_not_kept_alive():
+    class Service:
+        def __init__(self):
+            self.call = mldev.batch(self.compute, length=lambda item: self.size)
+            self.size = 1
+
+        def compute(self, items):
+            return items
+
+    service = Service()
+    reference = weakref.ref(service)
+    assert await service.call(1) == 1
+    del service
+    gc.collect()
+    assert reference() is None
+    await until_only_this_task_is_left()
+
+
 @pytest.mark.parametrize("name", ["scale", "scale_later"])
 async def test_each_instance_has_its_own_batches_and_is_not_kept_alive(name):
     before = getattr(Scaler, name).stats().succeeded
