@@ -68,7 +68,7 @@ def create_app(model: MiniLM) -> FastAPI:
 
     @app.post("/embed")
     async def embed_query(request: Request, text: Annotated[Text, Body(embed=True)]) -> list[float]:
-        """Someone is waiting, so it goes before all bulk work, and is refused if that is no help."""
+        """Someone is waiting for it, so it goes before all bulk work."""
         call = model.embed(model.tokenize(text), wait=False, priority=1, timeout=QUERY_SECONDS)
         return await while_connected(request, call)
 

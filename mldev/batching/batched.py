@@ -65,10 +65,10 @@ class Batched(Generic[Item, Result]):
         else:
             model = bindings[-1].model
         try:
-            outputs = await model.infer(
-                [item], wait=wait, priority=priority, timeout=timeout, length=length
-            )
-            return outputs[0][0]  # type: ignore[no-any-return]
+            # This is `model.infer`, without the cost of a second coroutine.
+            call = model._calls.begin(model, ([item],), wait, priority, timeout, length)
+            await call
+            return call.outputs[0][0]  # type: ignore[no-any-return]
         except StateError:
             if not self._service.drop_crashed_device(model):
                 raise
@@ -80,7 +80,7 @@ class Batched(Generic[Item, Result]):
         try:
             raise own  # Out here, the OpError does not become its context.
         finally:
-            del own  # Its traceback leads here, which would be a cycle.
+            del own, call  # Its traceback leads here, which would be a cycle.
 
     async def many(
         self, items: Iterable[Item], /, *, priority: int = 0, timeout: float | None = None

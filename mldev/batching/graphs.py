@@ -2,11 +2,11 @@
 
 import contextlib
 import inspect
-import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from mldev.errors import ErrorCode, OpError
@@ -23,7 +23,8 @@ Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
 
 def list_graph(lookup: Lookup, *, name: str, concurrent: bool) -> Graph:
     call = (_AsyncCall if is_async(lookup()[0]) else _Call)(lookup)
-    return Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
+    graph = Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
+    return attrs.evolve(graph, outputs_are_kept=False)
 
 
 class _Call:
@@ -31,7 +32,11 @@ class _Call:
         self._lookup = lookup
 
     def __call__(self, items: Array) -> Any:
-        return _as_results(operator.call(*self._lookup(), items.tolist()), len(items))
+        return _as_results(self._apply(items), len(items))
+
+    def _apply(self, items: Array) -> Any:
+        function, *instance = self._lookup()
+        return function(*instance, items.tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
         function, *instance = self._lookup()
@@ -40,7 +45,7 @@ class _Call:
 
 class _AsyncCall(_Call):
     async def __call__(self, items: Array) -> Any:
-        return _as_results(await operator.call(*self._lookup(), items.tolist()), len(items))
+        return _as_results(await self._apply(items), len(items))
 
 
 def _as_results(returned: object, count: int) -> Array:

@@ -79,7 +79,8 @@ class Program:
             self.graph.check_rows(outputs, sum(batches) // self._step)
         if len(batches) == 1:
             return [tuple(outputs)], states
-        return list(zip(*[_cut(whole, batches) for whole in outputs], strict=True)), states
+        parts = [_cut(whole, batches, self.graph.outputs_are_kept) for whole in outputs]
+        return list(zip(*parts, strict=True)), states
 
 
 def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:
@@ -116,7 +117,7 @@ def _join(
     return np.ndarray(shape, dtype, memoryview(_join_bytes(pieces)).toreadonly())
 
 
-def _cut(whole: Array, batches: Sequence[int]) -> list[Array]:
+def _cut(whole: Array, batches: Sequence[int], are_kept: bool) -> list[Array]:
     count = len(batches)
     if batches.count(batches[0]) == count:
         parts = list(whole.reshape(count, len(whole) // count, *whole.shape[1:]))
@@ -127,6 +128,6 @@ def _cut(whole: Array, batches: Sequence[int]) -> list[Array]:
         parts = [whole[start:end] for start, end in pairwise(edges)]
         largest = whole.nbytes * max(batches) // total
     # A view keeps the whole alive, and with it the objects of all the other ops.
-    if largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject:
+    if are_kept and (largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject):
         return [part.copy() for part in parts]
     return parts

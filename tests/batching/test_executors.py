@@ -59,7 +59,9 @@ async def test_a_method_takes_its_instance_along():
 
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], capture_output=True, text=True
+    )
     assert (result.stdout, result.stderr) == ("3\n", "")
 
 
