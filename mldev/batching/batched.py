@@ -57,22 +57,21 @@ class Batched(Generic[Item, Result]):
 
         Raises the function's own exception if it raises for this item, and otherwise `OpError`.
         """
-        length = 1 if self._length is None else self._length(item)
-        bindings = self._service.bindings.get(asyncio.get_running_loop())
-        if bindings is None:
+        service, length = self._service, 1 if self._length is None else self._length(item)
+        if bindings := service.likely or service.bindings.get(asyncio.get_running_loop()):
+            model = bindings[-1].model
+        else:
             countdown = _Countdown(timeout)
             model, timeout = (await self._start(countdown)).model, countdown.left()
-        else:
-            model = bindings[-1].model
-        try:
-            # This is `model.infer`, without the cost of a second coroutine.
+        try:  # This is `model.infer`, without the cost of a second coroutine.
             call = model._calls.begin(model, ([item],), wait, priority, timeout, length)
-            await call
-            return call.outputs[0][0]  # type: ignore[no-any-return]
         except StateError:
-            if not self._service.drop_crashed_device(model):
+            if not service.reroute(model):
                 raise
             return await self(item, wait=wait, priority=priority, timeout=timeout)
+        try:
+            await call
+            return call.outputs[0][0]  # type: ignore[no-any-return]
         except OpError as error:
             own = _own_exception(error)
             if own is None:

@@ -41,6 +41,8 @@ class Service:
     def __init__(self, graph: Graph, options: BatchOptions, *wider_tallies: Tally) -> None:
         self.name, self.tally = graph.name, Tally()
         self.bindings: dict[_Loop, list[Binding]] = {}  # The last serves. No list is empty.
+        self.likely: list[Binding] | None = None
+        """Those of the only loop. Asking for the running loop is slow, and a device checks it."""
         self._graph, self._load_options = graph, load_options(options)
         self._device_options = device_options(options)
         self._tallies = (self.tally, *wider_tallies)
@@ -62,7 +64,7 @@ class Service:
         loop = asyncio.get_running_loop()
         model = await device.deploy(self._graph, **(self._load_options | options))
         with self._counting(model):
-            self.bindings.setdefault(loop, []).append(binding := Binding(model, device))
+            self._bindings_of(loop).append(binding := Binding(model, device))
             try:
                 yield model
             finally:
@@ -72,18 +74,18 @@ class Service:
                 if model.state is not ModelState.UNLOADED:  # The device may have closed meanwhile.
                     await model.unload()
 
-    def drop_crashed_device(self, model: Model) -> bool:
-        """Whether `model` was on a device of its own that has crashed, and that is now given up.
+    def reroute(self, model: Model) -> bool:
+        """Whether a call that `model` has refused should be made again, and go elsewhere.
 
-        Nobody else could reset that device, so the next call gets a new one.
+        The model may be another loop's. Or it is on a device of its own that has crashed, and that
+        nobody could reset.
         """
-        loop = asyncio.get_running_loop()
+        loop, self.likely = asyncio.get_running_loop(), None
         own = self._own.get(loop)
-        if own is None or own.device.state is not DeviceState.FAULTED:
-            return False
-        self._disown(loop, own.device)
-        own.keeper.cancel()
-        return model in own.device.models
+        if own is not None and own.device.state is DeviceState.FAULTED:
+            self._disown(loop, own.device)
+            own.keeper.cancel()
+        return loop not in self.bindings or self.bindings[loop][-1].model is not model
 
     def end_with(self, owner: object, forget: Callable[[], object] = lambda: None) -> None:
         """When `owner` is garbage collected, on whichever thread, end the devices of its own."""
@@ -109,7 +111,7 @@ class Service:
             async with device:
                 model = await device.deploy(self._graph, **self._load_options)
                 until_closed.enter_context(self._counting(model))
-                self.bindings.setdefault(loop, []).insert(0, Binding(model, device))
+                self._bindings_of(loop).insert(0, Binding(model, device))
                 started.set_result(None)
                 try:
                     await loop.create_future()
@@ -128,6 +130,11 @@ class Service:
             del self._own[loop]
             if own.started.done():
                 self._unbind(loop, self.bindings[loop][0])
+
+    def _bindings_of(self, loop: _Loop) -> list[Binding]:
+        bindings = self.bindings.setdefault(loop, [])
+        self.likely = bindings if len(self.bindings) == 1 else None
+        return bindings
 
     def _unbind(self, loop: _Loop, binding: Binding) -> None:
         self.bindings[loop].remove(binding)

@@ -122,6 +122,16 @@ def test_loops_on_several_threads_never_overlap_calls_of_the_function():
     assert (alone.stats().succeeded, alone.stats().failed) == (320, {})
 
 
+def test_two_loops_that_take_turns_on_one_thread():
+    @mldev.batch
+    async def where(items):
+        return [asyncio.get_running_loop()] * len(items)
+
+    with asyncio.Runner() as first, asyncio.Runner() as second:
+        for runner in (first, first, second, first, second):
+            assert runner.run(where(0)) is runner.get_loop()
+
+
 async def test_a_dropped_function_ends_its_device():
     assert await mldev.batch(double)(1) == 2
     await until_only_this_task_is_left()
