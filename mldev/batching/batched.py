@@ -64,7 +64,7 @@ class Batched(Generic[Item, Result]):
             countdown = _Countdown(timeout)
             model, timeout = (await self._start(countdown)).model, countdown.left()
         try:  # This is `model.infer`, without the cost of a second coroutine.
-            call = model._calls.begin(model, ([item],), wait, priority, timeout, length)
+            call = model._calls.begin(model, ((item,),), wait, priority, timeout, length)
         except StateError:
             if not service.reroute(model):
                 raise
