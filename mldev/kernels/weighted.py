@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from mldev.kernels import blocks, fixed_point
 from mldev.kernels.hybrid import quantize_dynamically
 from mldev.kernels.jit import multipliers
-from mldev.kernels.jit.multipliers import Multiplier, Sums
+from mldev.kernels.jit.multipliers import Sums
 from mldev.kernels.jit.view import View, apply
 from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
@@ -145,30 +145,32 @@ class _Integer(Arithmetic):
 
     def __init__(self, formats: Formats, layer: Layer) -> None:
         super().__init__(formats, layer)
-        self._origin, self._excess = formats.input.zero_point, 0
         # Sums of 8-bit data wrap in int32, as the reference's do.
         self._is_long = formats.input.dtype == np.int16 and formats.rounding != "double"
-        self._multiplier = self._quickest_multiplier()
+        cpu, self._origin, self._excess = layer.x.stretch.cpu, formats.input.zero_point, 0
+        if cpu.byte_multiplier and (excess := self._excess_as_bytes()) is not None:
+            self._multiplier, self._excess = cpu.byte_multiplier, excess
+            self._origin = np.iinfo(formats.input.dtype).min - np.iinfo(self._multiplier.inputs).min
+        else:
+            self._multiplier = cpu.short_multiplier if self._fits_shorts() else multipliers.LONGS
 
-    def _quickest_multiplier(self) -> Multiplier:
-        data, weights, cpu = self.formats.input, self.layer.weights, self.layer.x.stretch.cpu
-        is_known = isinstance(weights, np.ndarray)
-        if data.dtype == np.int16:
-            is_short = weights.itemsize <= 2 and not data.zero_point
-            if is_short and self._is_long:
-                is_short = (
-                    is_known and self._channel_sums(np.abs(_as_type(weights, int))).max() < 2**16
-                )
-            return cpu.short_multiplier if is_short else multipliers.LONGS
-        if not (cpu.byte_multiplier and is_known and self.layer.dense):
-            return cpu.short_multiplier
+    def _excess_as_bytes(self) -> int | None:
+        """What brings every weight into int8, if the layer can be summed as bytes."""
+        x, weights = self.layer.x, self.layer.weights
+        if x.itemsize > 1 or isinstance(weights, View) or not self.layer.dense:
+            return None
         lowest, highest = int(weights.min()), int(weights.max())
         excess = max(-128 - lowest, 0) + min(127 - highest, 0)
-        if highest - lowest > 255 or not -128 <= excess <= 127:
-            return cpu.short_multiplier
-        self._excess = excess
-        self._origin = np.iinfo(data.dtype).min - np.iinfo(cpu.byte_multiplier.inputs).min
-        return cpu.byte_multiplier
+        return excess if highest - lowest <= 255 and -128 <= excess <= 127 else None
+
+    def _fits_shorts(self) -> bool:
+        """Whether the centred operands fit int16, and their sums int32."""
+        x, weights = self.layer.x, self.layer.weights
+        if weights.itemsize > 2 or (x.itemsize > 1 and self.formats.input.zero_point):
+            return False
+        if not self._is_long or isinstance(weights, View):
+            return not self._is_long
+        return bool(self._channel_sums(np.abs(weights.astype(np.int32))).max() < 2**16)
 
     def _channel_sums(self, weights: Array) -> Array:
         sums: Array = weights.sum(

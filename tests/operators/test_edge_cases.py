@@ -7,6 +7,7 @@ import pytest
 
 from mldev.errors import ModelError, ValidationError
 from mldev.loaders import load_graph
+from support import tflite
 from support.operators.draw import TYPES
 from support.tflite import (
     RELU,
@@ -320,3 +321,25 @@ def on_image(name, *operands, options=None, dtype="float32", scale=None, outputs
 def test_refused_at_load_by_name(op, message):
     with pytest.raises(ModelError, match=f"{op.name} .*{message}"):
         load_graph(build(op))
+
+
+def test_dequantize_with_a_zero_point_for_each_channel():
+    codes = constant([[0, 255], [7, 9]], "uint8", [0.5, 2], axis=1)
+    model = tflite.describe(
+        Op("DEQUANTIZE", [codes], [reals := Tensor((2, 2))]),
+        Op("ADD", [Tensor((2, 2)), reals], [Tensor((2, 2))]),
+    )
+    (written,) = [one for one in model.subgraphs[0].tensors if one.quantization]
+    written.quantization.zeroPoint = [1, 200]
+    (result,) = tflite.run_native(tflite.pack(model), [[np.zeros((2, 2), np.float32)]])
+    assert result.tolist() == [[-0.5, 110], [3, -382]]
+
+
+def test_exp_over_its_whole_range():
+    """Generated code has its own, which must also reach infinity and the subnormal numbers."""
+    x = np.float32([*np.linspace(-110, 95, 20_001), np.inf, -np.inf, np.nan])
+    (result,) = tflite.run_native(build(Op("EXP", [Tensor(x.shape)], [Tensor(x.shape)])), [[x]])
+    with np.errstate(over="ignore"):
+        expected = np.exp(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_array_max_ulp(result[:-1], expected[:-1], 2)
+    assert np.isnan(result[-1])

@@ -8,5 +8,6 @@ the GIL. From the top down:
 - `executable`, `builder`, `matrices`: from views to calls, and from calls to a function of arrays.
 - `calls`: how a kernel gets its operands, and the one check that keeps it within them.
 - `elementwise`, `products`: the kernels.
-- `value`, `compiler`: Python operators that write vector code, and its compilation.
+- `value`, `address`, `flow`: Python operators and blocks that write vector code.
+- `writer`, `compiler`: llvmlite.
 """

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mldev.errors import ValidationError
+from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.formula import Formula, Recording, Step
-from mldev.kernels.jit.value import Address, Value, where, write_ufunc
+from mldev.kernels.jit.value import Value, where, write_ufunc
 from mldev.kernels.jit.view import Axis, Buffer, View, merged
 from mldev.tensor import Array
 

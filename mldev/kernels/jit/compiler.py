@@ -10,7 +10,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.value import write_function
+from mldev.kernels.jit.value import Value
+from mldev.kernels.jit.writer import new_function
 
 _NB_ARGUMENTS = 3
 
@@ -49,7 +50,9 @@ def _machine_and_engine(cpu: Cpu) -> tuple[Any, Any]:
 
 def _compile(body: Callable[..., None], cpu: Cpu, name: str) -> int:
     machine, engine = _machine_and_engine(cpu)
-    written = write_function(name, body, _NB_ARGUMENTS, cpu)
+    with new_function(name, _NB_ARGUMENTS, cpu) as function:
+        body(*(Value(argument, "int64") for argument in function.args))
+    written = function.module
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(written))
     module.verify()  # This raises, where LLVM's passes would abort the process.

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
-from mldev.kernels.jit.value import Value, Variable, either, loop, where, write_ufunc
+from mldev.kernels.jit.flow import Variable, either, loop
+from mldev.kernels.jit.value import Value, where, write_ufunc
 
 # A long sum of floats loses fewer digits if it is added up in parts.
 _TERMS_IN_A_PART = 64

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from mldev.kernels.jit import memory
+from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.builder import StretchBuilder
 from mldev.kernels.jit.calls import WORD, Fields, offsets
 from mldev.kernels.jit.compiler import compiled
-from mldev.kernels.jit.value import Address, Value, loop
+from mldev.kernels.jit.flow import loop
+from mldev.kernels.jit.value import Value
 from mldev.kernels.jit.view import Axis, Buffer, Stretch, View
 from mldev.tensor import Array, TensorInfo
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
 from mldev.kernels.jit.cpu import Cpu
+from mldev.kernels.jit.flow import Variable, loop
 from mldev.kernels.jit.multipliers import Multiplier
-from mldev.kernels.jit.value import Value, Variable, intrinsic, join, loop, multiply_add, where
+from mldev.kernels.jit.value import Value, intrinsic, join, multiply_add, where
 
 _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 # More rows are no quicker, and take longer to compile.

@@ -1,49 +1,14 @@
-"""Values, addresses and loops, whose Python operators write the code of the current function."""
+"""Numbers and vectors, whose Python operators write the code of the current function."""
 
-import contextlib
-import contextvars
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.view import SLACK
-
-_POINTER, _BYTE = ir.PointerType(), ir.IntType(8)
-
-
-class _Writer(NamedTuple):
-    builder: Any
-    cpu: Cpu
-
-
-_writer: contextvars.ContextVar[_Writer] = contextvars.ContextVar("writer")
-
-
-def _builder() -> Any:
-    return _writer.get().builder
-
-
-def _type(dtype: np.dtype[Any], lanes: int) -> Any:
-    if dtype.kind == "f":
-        item = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
-    else:
-        item = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
-    return ir.VectorType(item, lanes) if lanes > 1 else item
-
-
-@functools.lru_cache(1024)  # llvmlite is slow to make and to spell a vector, lane by lane.
-def _constant(items: tuple[Any, ...], dtype: np.dtype[Any]) -> Any:
-    return ir.Constant(_type(dtype, len(items)), list(items) if len(items) > 1 else items[0])
-
-
-def _shuffle(first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    return _builder().shuffle_vector(first, second, _constant(tuple(lanes), np.dtype(np.int32)))
+from mldev.kernels.jit import writer
 
 
 def _is_split(dtype: np.dtype[Any], lanes: int) -> bool:
@@ -51,11 +16,11 @@ def _is_split(dtype: np.dtype[Any], lanes: int) -> bool:
 
     On x86, 32-bit lanes then widen, multiply and narrow again without leaving their place.
     """
-    return lanes > 1 and dtype == np.int64 and _writer.get().cpu.is_x86
+    return lanes > 1 and dtype == np.int64 and writer.cpu().is_x86
 
 
 def _split(code: Any, lanes: int) -> Any:
-    return _shuffle(code, code, [*range(0, lanes, 2), *range(1, lanes, 2)])
+    return writer.shuffle(code, code, [*range(0, lanes, 2), *range(1, lanes, 2)])
 
 
 def _interleaving(lanes: int) -> list[int]:
@@ -71,11 +36,13 @@ class Value(NDArrayOperatorsMixin):
 
     @classmethod
     def of(cls, number: float, dtype: DTypeLike = np.int64, lanes: int = 1) -> "Value":
-        return cls(_constant((np.array(number, dtype).item(),) * lanes, np.dtype(dtype)), dtype)
+        return cls(
+            writer.constant((np.array(number, dtype).item(),) * lanes, np.dtype(dtype)), dtype
+        )
 
     @classmethod
     def lane_numbers(cls, lanes: int) -> "Value":
-        return cls(_constant(tuple(range(lanes)), np.dtype(np.int8)), np.int8)
+        return cls(writer.constant(tuple(range(lanes)), np.dtype(np.int8)), np.int8)
 
     @classmethod
     def from_ordered(cls, code: Any, dtype: DTypeLike) -> "Value":
@@ -88,7 +55,7 @@ class Value(NDArrayOperatorsMixin):
     def ordered(self) -> Any:
         """The code, with its lanes in their natural order."""
         if _is_split(self.dtype, self.lanes):
-            return _shuffle(self.code, self.code, _interleaving(self.lanes))
+            return writer.shuffle(self.code, self.code, _interleaving(self.lanes))
         return self.code
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **_: Any) -> "Value":
@@ -98,16 +65,16 @@ class Value(NDArrayOperatorsMixin):
         """A number in every lane. A vector stays as it is."""
         if lanes == self.lanes:
             return self
-        single = _builder().bitcast(self.code, ir.VectorType(self.code.type, 1))
-        return Value(_shuffle(single, single, [0] * lanes), self.dtype)
+        single = writer.builder().bitcast(self.code, ir.VectorType(self.code.type, 1))
+        return Value(writer.shuffle(single, single, [0] * lanes), self.dtype)
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The listed lanes, where those of `other` follow this vector's."""
         if len(lanes) == 1:
             lane = Value.of(lanes[0], np.int32).code
-            return Value(_builder().extract_element(self.ordered, lane), self.dtype)
+            return Value(writer.builder().extract_element(self.ordered, lane), self.dtype)
         second = self if other is None else other
-        return Value.from_ordered(_shuffle(self.ordered, second.ordered, lanes), self.dtype)
+        return Value.from_ordered(writer.shuffle(self.ordered, second.ordered, lanes), self.dtype)
 
     def cut(self, count: int) -> list["Value"]:
         """That many equal pieces."""
@@ -119,27 +86,27 @@ class Value(NDArrayOperatorsMixin):
     def view(self, dtype: DTypeLike) -> "Value":
         """The same bytes as another type."""
         target = np.dtype(dtype)
-        kind = _type(target, self.lanes * self.dtype.itemsize // target.itemsize)
-        return Value.from_ordered(_builder().bitcast(self.ordered, kind), target)
+        kind = writer.type_of(target, self.lanes * self.dtype.itemsize // target.itemsize)
+        return Value.from_ordered(writer.builder().bitcast(self.ordered, kind), target)
 
     def astype(self, dtype: DTypeLike) -> "Value":
         """Convert as C does: integers wrap, and floats are truncated."""
-        source, target, lanes, builder = self.dtype, np.dtype(dtype), self.lanes, _builder()
+        source, target, lanes, builder = self.dtype, np.dtype(dtype), self.lanes, writer.builder()
         if target == source:
             return self
         if target.kind == "b":
             return write_ufunc(np.not_equal, self, 0)
         if _is_split(target, lanes) and np.can_cast(source, np.int32):
             words = self.astype(np.int32).code
-            pairs = Value(builder.bitcast(words, _type(target, lanes // 2)), target)
+            pairs = Value(builder.bitcast(words, writer.type_of(target, lanes // 2)), target)
             even, odd = (pairs << 32) >> 32, pairs >> 32
-            return Value(_shuffle(even.code, odd.code, range(lanes)), target)
+            return Value(writer.shuffle(even.code, odd.code, range(lanes)), target)
         if _is_split(source, lanes) and np.can_cast(target, np.int32):
-            halves = builder.bitcast(self.code, _type(np.dtype(np.int32), 2 * lanes))
+            halves = builder.bitcast(self.code, writer.type_of(np.dtype(np.int32), 2 * lanes))
             lower = [2 * lane for lane in _interleaving(lanes)]
-            return Value(_shuffle(halves, halves, lower), np.int32).astype(target)
+            return Value(writer.shuffle(halves, halves, lower), np.int32).astype(target)
         return Value.from_ordered(
-            _conversion(source, target)(self.ordered, _type(target, lanes)), target
+            _conversion(source, target)(self.ordered, writer.type_of(target, lanes)), target
         )
 
     def at_most(self, high: "Value | float") -> "Value":
@@ -151,7 +118,7 @@ class Value(NDArrayOperatorsMixin):
 
 
 def _conversion(source: np.dtype[Any], target: np.dtype[Any]) -> Any:
-    builder, grows = _builder(), target.itemsize > source.itemsize or source.kind == "b"
+    builder, grows = writer.builder(), target.itemsize > source.itemsize or source.kind == "b"
     if source.kind == "f" and target.kind == "f":
         return builder.fpext if grows else builder.fptrunc
     if source.kind == "f":
@@ -182,7 +149,7 @@ def where(condition: Value, chosen: Value | float, other: Value | float) -> Valu
     mask = condition.code
     if _is_split(first.dtype, condition.lanes):
         mask = _split(mask, condition.lanes)
-    return Value(_builder().select(mask, first.code, second.code), first.dtype)
+    return Value(writer.builder().select(mask, first.code, second.code), first.dtype)
 
 
 def join(values: Sequence[Value]) -> Value:
@@ -193,26 +160,22 @@ def join(values: Sequence[Value]) -> Value:
     return first.pick(range(2 * first.lanes), second)
 
 
-def _declare(name: str, result: Any, arguments: Sequence[Any]) -> Any:
-    module, signature = _builder().module, ir.FunctionType(result, [one.type for one in arguments])
-    return module.globals.get(name) or ir.Function(module, signature, name)
-
-
 def intrinsic(name: str, dtype: DTypeLike, lanes: int, *operands: Value) -> Value:
     """Call the LLVM intrinsic of this name, whose result has the given type and lanes."""
     codes = [operand.code for operand in operands]
-    function = _declare(f"llvm.{name}", _type(np.dtype(dtype), lanes), codes)
-    return Value(_builder().call(function, codes), dtype)
+    function = writer.declare(f"llvm.{name}", writer.type_of(np.dtype(dtype), lanes), codes)
+    return Value(writer.builder().call(function, codes), dtype)
 
 
-def _suffix(value: Value) -> str:
+def type_suffix(value: Value) -> str:
+    """How the name of an intrinsic spells the value's type."""
     kind = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
     return f"v{value.lanes}{kind}" if value.lanes > 1 else kind
 
 
 def _float_function(name: str, *operands: Value) -> Value:
     first = operands[0]
-    return intrinsic(f"{name}.{_suffix(first)}", first.dtype, first.lanes, *operands)
+    return intrinsic(f"{name}.{type_suffix(first)}", first.dtype, first.lanes, *operands)
 
 
 def multiply_add(a: Value | float, b: Value | float, c: Value | float) -> Value:
@@ -223,7 +186,7 @@ def multiply_add(a: Value | float, b: Value | float, c: Value | float) -> Value:
 def _arithmetic(signed: str, unsigned: str = "", real: str = "") -> Callable[..., Value]:
     def apply(a: Value, b: Value) -> Value:
         name = {"i": signed, "f": real}.get(a.dtype.kind, unsigned or signed)
-        return Value(getattr(_builder(), name)(a.code, b.code), a.dtype)
+        return Value(getattr(writer.builder(), name)(a.code, b.code), a.dtype)
 
     return apply
 
@@ -232,9 +195,9 @@ def _comparison(symbol: str) -> Callable[..., Value]:
     def compare(a: Value, b: Value) -> Value:
         real = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         name = {"i": "icmp_signed", "f": real}.get(a.dtype.kind, "icmp_unsigned")
-        mask = getattr(_builder(), name)(symbol, a.code, b.code)
+        mask = getattr(writer.builder(), name)(symbol, a.code, b.code)
         if _is_split(a.dtype, a.lanes):
-            mask = _shuffle(mask, mask, _interleaving(a.lanes))
+            mask = writer.shuffle(mask, mask, _interleaving(a.lanes))
         return Value(mask, bool)
 
     return compare
@@ -290,133 +253,3 @@ _UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
     np.log: lambda x: _float_function("log", x),
     np.exp: _exp,
 }
-
-
-class Address:
-    """A place in memory. Adding a number moves it by that many bytes."""
-
-    def __init__(self, code: Any) -> None:
-        self.code = code
-
-    @classmethod
-    def of(cls, number: Value) -> "Address":
-        return cls(_builder().inttoptr(number.code, _POINTER))
-
-    def __add__(self, offset: Value | int) -> "Address":
-        index = offset if isinstance(offset, Value) else Value.of(offset)
-        return Address(_builder().gep(self.code, [index.code], source_etype=_BYTE))
-
-    def load(self, dtype: DTypeLike, lanes: int = 1) -> Value:
-        item = np.dtype(dtype)
-        if item.kind == "b":
-            return self.load(np.uint8, lanes).astype(bool)
-        _check_width(item, lanes)
-        return Value.from_ordered(_builder().load(self.code, typ=_type(item, lanes), align=1), item)
-
-    def store(self, value: Value) -> None:
-        _check_width(value.dtype, value.lanes)
-        _builder().store(_storable(value).ordered, self.code, align=1)
-
-    def store_first(self, value: Value, count: Value) -> None:
-        """Store fewer lanes than the vector has, and leave what lies after them as it is."""
-        value, mask = _storable(value), Value.lane_numbers(value.lanes) < count.astype(np.int8)
-        if not _writer.get().cpu.has("avx512bw"):
-            self.store(where(mask, value, self.load(value.dtype, value.lanes)))
-            return
-        arguments = [value.ordered, self.code, Value.of(1, np.int32).code, mask.code]
-        function = _declare(f"llvm.masked.store.{_suffix(value)}.p0", ir.VoidType(), arguments)
-        _builder().call(function, arguments)
-
-    def look_up(self, indices: Value, dtype: np.dtype[Any]) -> Value:
-        """An entry of the table that starts here. With VBMI, 64 entries of a table of 256 bytes."""
-        if indices.lanes == 1:
-            offset: Value = indices.astype(np.int64) * dtype.itemsize
-            return (self + offset).load(dtype)
-        a, b, c, d = self.load(np.uint8, 256).cut(4)
-        lower, upper = (
-            intrinsic("x86.avx512.vpermi2var.qi.512", np.uint8, 64, first, indices, second)
-            for first, second in ((a, b), (c, d))
-        )
-        return where(indices < 128, lower, upper).astype(dtype)
-
-    def copy_from(self, source: "Address", size: Value) -> None:
-        """C's `memcpy`."""
-        arguments = [self.code, source.code, size.code, Value.of(False, bool).code]
-        _builder().call(_declare("llvm.memcpy.p0.p0.i64", ir.VoidType(), arguments), arguments)
-
-    def call(self, *arguments: Value) -> None:
-        """Call the function that starts here."""
-        kind = ir.FunctionType(ir.VoidType(), [argument.code.type for argument in arguments])
-        number = _builder().ptrtoint(self.code, ir.IntType(64))
-        _builder().call(
-            _builder().inttoptr(number, kind.as_pointer()), [one.code for one in arguments]
-        )
-
-
-def _storable(value: Value) -> Value:
-    return value.astype(np.uint8) if value.dtype.kind == "b" else value
-
-
-def _check_width(dtype: np.dtype[Any], lanes: int) -> None:
-    if dtype.itemsize * lanes > SLACK:
-        raise ValueError(f"{lanes} lanes of {dtype} could reach past the slack after a buffer")
-
-
-class Variable:
-    """A value that changes from one pass of a loop to the next."""
-
-    def __init__(self, initial: Value) -> None:
-        with _builder().goto_entry_block():
-            self._slot = _builder().alloca(initial.code.type)
-        self._dtype = initial.dtype
-        self.value = initial
-
-    @property
-    def value(self) -> Value:
-        return Value(_builder().load(self._slot), self._dtype)
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        _builder().store(value.code, self._slot)
-
-
-@contextlib.contextmanager
-def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
-    """A `while` loop."""
-    builder = _builder()
-    body, done = builder.append_basic_block(), builder.append_basic_block()
-    builder.cbranch(condition().code, body, done)
-    builder.position_at_end(body)
-    yield
-    builder.cbranch(condition().code, body, done)
-    builder.position_at_end(done)
-
-
-@contextlib.contextmanager
-def loop(stop: Value, step: Value | int = 1, start: Value | None = None) -> Iterator[Value]:
-    """`for index in range(start, stop, step)`, for a step above 0."""
-    counter = Variable(Value.of(0) if start is None else start)
-    with repeat_while(lambda: counter.value < stop):
-        index = counter.value
-        yield index
-        counter.value = index + step
-
-
-def either(condition: Value) -> contextlib.AbstractContextManager[Any]:
-    """Gives two context managers: the code for when `condition` holds, and for when it does not."""
-    branches: contextlib.AbstractContextManager[Any] = _builder().if_else(condition.code)
-    return branches
-
-
-def write_function(name: str, body: Callable[..., None], nb_arguments: int, cpu: Cpu) -> Any:
-    """A module with one function. It takes int64 arguments, which `body` gets as values."""
-    module = ir.Module()
-    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * nb_arguments)
-    function = ir.Function(module, signature, name)
-    token = _writer.set(_Writer(ir.IRBuilder(function.append_basic_block()), cpu))
-    try:
-        body(*(Value(argument, np.int64) for argument in function.args))
-        _builder().ret_void()
-    finally:
-        _writer.reset(token)
-    return module
