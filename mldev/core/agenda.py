@@ -12,11 +12,11 @@ from mldev.errors import ValidationError
 
 class Agenda:
     def __init__(self) -> None:
-        self._events = Heap()
+        self._events, self._timeouts = Heap(), Heap()
         self._count = 0
 
     def next_time(self) -> int:
-        return NEVER if self._events.first is None else self._events.first.major
+        return min(_first_time(self._timeouts), _first_time(self._events))
 
     def add(self, event: Entry, when: int) -> None:
         if when >= NEVER:
@@ -26,9 +26,14 @@ class Agenda:
 
     def add_timeout(self, event: Entry, when: int) -> None:
         self._count += 1
-        self._events.push(event, when, self._count - NEVER)
+        self._timeouts.push(event, when, self._count)
 
     def pop(self) -> Entry:
-        event: Entry = self._events.first
+        is_timeout = _first_time(self._timeouts) <= _first_time(self._events)
+        event: Entry = self._timeouts.first if is_timeout else self._events.first
         event.leave()
         return event
+
+
+def _first_time(events: Heap) -> int:
+    return NEVER if events.first is None else events.first.major

@@ -15,6 +15,7 @@ cdef class Durations:
     @cython.locals(size=cython.longlong, took=cython.longlong, ended=cython.longlong)
     cpdef long long expected(self, long long nb_batches, long long length, long long now)
     cpdef void note(self, long long nb_batches, long long length, long long took, long long ended)
+    @cython.locals(mean=double)
     cdef double _mean(self, Py_ssize_t nb_batches)
     cdef double _checked(self, object seconds, long long nb_batches)
 

@@ -1,7 +1,6 @@
 """How long a run or a transfer takes, and how long it is expected to, in nanoseconds."""
 
 from collections import deque
-from typing import Any
 
 from mldev.arguments import MAX_SECONDS, as_seconds
 from mldev.timing.base import BoundTiming
@@ -24,7 +23,7 @@ class Durations:
         self._draw_seconds = None if timing is None else timing.draw_seconds
         self._mean_seconds = None if timing is None else timing.mean_seconds
         self._draw_jitter = None if timing is None else timing.draw_jitter
-        self._means: list[Any] = []  # By batch count, once asked for.
+        self._means: list[float] = []  # By batch count, and negative until asked for.
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
 
     def draw(self, nb_batches: int, length: int) -> int:
@@ -58,10 +57,11 @@ class Durations:
 
     def _mean(self, nb_batches: int) -> float:
         while len(self._means) <= nb_batches:
-            self._means.append(None)
-        if self._means[nb_batches] is None:
-            self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
-        return self._means[nb_batches]  # type: ignore[no-any-return]
+            self._means.append(-1.0)
+        mean: float = self._means[nb_batches]
+        if mean < 0:
+            mean = self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
+        return mean
 
     def _checked(self, seconds: object, nb_batches: int) -> float:
         if type(seconds) is float and 0 <= seconds <= MAX_SECONDS:

@@ -10,13 +10,15 @@ cdef class Entry:
 
 @cython.final
 cdef class Proxy(Entry):
-    cdef readonly object owner
+    cdef object owner
 
 @cython.final
 cdef class Heap:
     cdef readonly Entry first
+    cdef Entry _newest
     cdef void push(self, Entry entry, long long major, long long minor) noexcept
 
+cdef bint _is_lower(Entry one, Entry other) noexcept
 cdef Entry _meld(Entry one, Entry other)
 cdef Entry _adopt(Entry parent, Entry child)
 cdef Entry _meld_children(Entry parent)

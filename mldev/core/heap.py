@@ -27,6 +27,11 @@ class Entry:
         if self is heap.first:
             heap.first = None if self._child is None else _meld_children(self)
             return
+        if self._child is not None:  # They are no lower than its parent, so one takes its place.
+            heir = _meld_children(self)
+            if self._sibling is not None:
+                heir._sibling, self._sibling._before = self._sibling, heir
+            self._sibling = heir
         if self._before._child is self:
             self._before._child = self._sibling
         else:
@@ -34,8 +39,6 @@ class Entry:
         if self._sibling is not None:
             self._sibling._before, self._sibling = self._before, None
         self._before = None
-        if self._child is not None:
-            heap.first = _meld(heap.first, _meld_children(self))
 
 
 class Proxy(Entry):
@@ -51,17 +54,27 @@ class Heap:
 
     def __init__(self) -> None:
         self.first: Any = None
+        self._newest: Any = None
 
     def push(self, entry: Entry, major: int, minor: int) -> None:
         """Add an entry, or move it here from wherever it stands."""
         entry.leave()
         entry.heap, entry.major, entry.minor = self, major, minor
-        self.first = entry if self.first is None else _meld(self.first, entry)
+        if self.first is None:
+            self.first = entry
+        elif self._newest.heap is self and _is_lower(self._newest, entry):
+            _adopt(self._newest, entry)  # Rising keys make a chain, in which every step is short.
+        else:
+            self.first = _meld(self.first, entry)
+        self._newest = entry
+
+
+def _is_lower(one: Entry, other: Entry) -> bool:
+    return one.major < other.major or (one.major == other.major and one.minor < other.minor)
 
 
 def _meld(one: Entry, other: Entry) -> Entry:
-    is_lower = other.major < one.major or (other.major == one.major and other.minor < one.minor)
-    return _adopt(other, one) if is_lower else _adopt(one, other)
+    return _adopt(other, one) if _is_lower(other, one) else _adopt(one, other)
 
 
 def _adopt(parent: Entry, child: Entry) -> Entry:

@@ -8,6 +8,8 @@ from mldev.core.stats cimport Meter
 
 cdef long long NEVER
 
+cdef long long MAX_PRIORITY
+
 @cython.final
 cdef class Link(Line):
     cdef readonly object name
@@ -17,7 +19,7 @@ cdef class Link(Line):
     cdef Ledger _ledger
     cdef Meter _meter
     cdef object _log, _model
-    cdef dict _lines
+    cdef list _lines
     cdef Heap _waiting
     cdef long long _started, _sequence
     cdef bint may_start(self) noexcept

@@ -6,6 +6,7 @@ from mldev.core.events import EventLog, TransferEvent
 from mldev.core.heap import Heap
 from mldev.core.ledger import Ledger
 from mldev.core.limits import NEVER
+from mldev.core.limits import MAX_PRIORITY
 from mldev.core.models import Problem, timing_problem
 from mldev.core.op import Line, Op
 from mldev.core.stats import Meter
@@ -35,22 +36,20 @@ class Link(Line):
         self.carried = self.busy_time = 0
         self._direction = direction
         self._agenda, self._ledger, self._log, self._meter = agenda, ledger, log, meter
-        self._lines: dict[int, Line] = {}
+        self._lines = [Line() for _ in range(2 * MAX_PRIORITY + 1)]
         self._waiting = Heap()  # Lines by priority. Failures may have emptied some.
         self._started = self._sequence = 0
         self._model = ""
 
     def count_waiting(self) -> int:
-        return sum(line.size for line in self._lines.values())
+        return sum(line.size for line in self._lines)
 
     def may_start(self) -> bool:
         return self.heap is None and self._waiting.first is not None
 
     def add(self, op: Op) -> None:
         priority = op._outlet.queue.priority
-        line: Line | None = self._lines.get(priority)
-        if line is None:
-            line = self._lines[priority] = Line()
+        line: Line = self._lines[priority + MAX_PRIORITY]
         line.append(op)
         if line.heap is None:
             self._waiting.push(line, -priority, 0)

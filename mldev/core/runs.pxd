@@ -40,7 +40,7 @@ cdef class Engines:
     cdef readonly long long hangs
     cdef Heap _idle
     cdef bint any_idle(self) noexcept
-    @cython.locals(warm=Proxy, engine=EngineState, chosen=EngineState)
+    @cython.locals(warm=Proxy, engine=EngineState, chosen=EngineState, index=Py_ssize_t)
     cpdef EngineState choose(self, ScheduledModel model)
     cdef void hold(self, EngineState engine, Run run) noexcept
     cdef void free(self, EngineState engine) noexcept

@@ -16,7 +16,7 @@ from mldev.timing import Table
 _COLUMNS = 9
 # Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
 # holds up the event loop.
-_ROWS = {"virtual": (12_288, 4096, 1 << 18), "real": (512, 128, 1 << 14)}
+_ROWS = {"virtual": (12_288, 2048, 1 << 17), "real": (512, 128, 1 << 14)}
 
 
 class Request(Op):
@@ -79,23 +79,26 @@ class Books:
         columns, recorder = self._table[:, : self._filled], self.recorder
         self._filled = 0
         self.note_time(int(columns[7, -1]))
-        for index, own in _split(columns, self._queue_pairs):
-            recorder.depths[index].add(own[2], own[7], own[8], recorder.warmup, recorder.edges)
-        if columns[6].min() < 0:
-            columns = columns.compress(columns[6] >= 0, axis=1)
-        for stream, own in _split(columns[:8], np.arange(self._queue_pairs.size)):
-            _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
-            host = self._host.get(stream)
-            recorder.add_successes(
-                stream,
-                scheduled,
-                started,
-                completed,
-                dequeued,
-                inbound=ready - enqueued,
-                outbound=completed - ran,
-                host=0 if host is None else self._rng.choice(host, scheduled.size),
-            )
+        for index, rows in _split(columns, self._queue_pairs.take(columns[0])):
+            recorder.depths[index].add(rows[2], rows[7], rows[8], recorder.warmup, recorder.edges)
+            if rows[6].min() < 0:
+                rows = rows.compress(rows[6] >= 0, axis=1)
+            for stream, own in _split(rows[:8], rows[0]):
+                self._add_successes(stream, own)
+
+    def _add_successes(self, stream: int, own: Array) -> None:
+        _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
+        host = self._host.get(stream)
+        self.recorder.add_successes(
+            stream,
+            scheduled,
+            started,
+            completed,
+            dequeued,
+            inbound=ready - enqueued,
+            outbound=completed - ran,
+            host=0 if host is None else self._rng.choice(host, scheduled.size),
+        )
 
     def note_time(self, now: int) -> None:
         if (now := min(now, self.recorder.end)) > self._reported:
@@ -129,12 +132,10 @@ def _host_times(scenario: Scenario) -> dict[int, Array]:
     }
 
 
-def _split(columns: Array, key_of_stream: Array) -> list[tuple[int, Array]]:
-    """For each key that has rows, the columns of those, in their order."""
-    if columns.size and (key_of_stream == key_of_stream[0]).all():
-        return [(int(key_of_stream[0]), columns)]
-    keys = key_of_stream.astype(np.int16).take(columns[0])
-    columns, counts = columns.take(keys.argsort(kind="stable"), axis=1), np.bincount(keys)
-    ends = counts.cumsum()
-    present = np.flatnonzero(counts).tolist()
-    return [(key, columns[:, ends[key] - counts[key] : ends[key]]) for key in present]
+def _split(columns: Array, keys: Array) -> list[tuple[int, Array]]:
+    """For each key, the columns of its rows, in their order."""
+    if keys.size and keys.min() == keys.max():
+        return [(int(keys[0]), columns)]
+    order, counts = keys.astype(np.int16).argsort(kind="stable"), np.bincount(keys)
+    ends, present = counts.cumsum(), np.flatnonzero(counts).tolist()
+    return [(key, columns.take(order[ends[key] - counts[key] : ends[key]], 1)) for key in present]
