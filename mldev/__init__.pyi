@@ -1,0 +1,49 @@
+# The public names. Type checkers read this file, and so does `__init__.py`.
+
+from . import descriptors as descriptors
+from . import faults as faults
+from . import harness as harness
+from . import kernels as kernels
+from . import metrics as metrics
+from . import timing as timing
+from .batching import Batched as Batched
+from .batching import batch as batch
+from .clock.virtual import DeadlockError as DeadlockError
+from .clock.virtual import SpinError as SpinError
+from .clock.virtual import new_virtual_loop as new_virtual_loop
+from .clock.virtual import simulate as simulate
+from .conversions import IOType as IOType
+from .core.injector import Injection as Injection
+from .core.lifecycle import DeviceState as DeviceState
+from .core.lifecycle import ModelState as ModelState
+from .core.op import Op as Op
+from .core.op import OpStatus as OpStatus
+from .descriptors import QueueDescriptor as QueueDescriptor
+from .descriptors import WorkloadInfo as WorkloadInfo
+from .device.device import Device as Device
+from .device.info import DeviceInfo as DeviceInfo
+from .device.info import IOInfo as IOInfo
+from .device.info import IOLayout as IOLayout
+from .device.info import Limits as Limits
+from .device.info import ModelInfo as ModelInfo
+from .device.model import Model as Model
+from .device.queue_pair import QueuePair as QueuePair
+from .device.session import Session as Session
+from .device.statistics import Histogram as Histogram
+from .device.statistics import ModelStats as ModelStats
+from .device.statistics import Stats as Stats
+from .errors import ErrorCode as ErrorCode
+from .errors import MLDevError as MLDevError
+from .errors import ModelError as ModelError
+from .errors import OpError as OpError
+from .errors import QueueFull as QueueFull
+from .errors import StateError as StateError
+from .errors import ValidationError as ValidationError
+from .graph import Graph as Graph
+from .graph import GraphBuilder as GraphBuilder
+from .graph import GraphTensor as GraphTensor
+from .graph import TraceRecord as TraceRecord
+from .tensor import TensorInfo as TensorInfo
+from .timeline import Timeline as Timeline
+
+__version__: str
