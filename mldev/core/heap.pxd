@@ -6,7 +6,7 @@ cdef class Entry:
     cdef readonly Heap heap
     cdef readonly long long major, minor
     cdef Entry _child, _sibling, _before
-    cdef void leave(self) noexcept
+    cpdef void leave(self) noexcept
 
 @cython.final
 cdef class Proxy(Entry):
@@ -16,7 +16,7 @@ cdef class Proxy(Entry):
 cdef class Heap:
     cdef readonly Entry first
     cdef Entry _newest
-    cdef void push(self, Entry entry, long long major, long long minor) noexcept
+    cpdef void push(self, Entry entry, long long major, long long minor) noexcept
 
 cdef bint _is_lower(Entry one, Entry other) noexcept
 cdef Entry _meld(Entry one, Entry other)

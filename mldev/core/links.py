@@ -5,8 +5,7 @@ from mldev.core.durations import Durations
 from mldev.core.events import EventLog, TransferEvent
 from mldev.core.heap import Heap
 from mldev.core.ledger import Ledger
-from mldev.core.limits import NEVER
-from mldev.core.limits import MAX_PRIORITY
+from mldev.core.limits import MAX_PRIORITY, NEVER
 from mldev.core.models import Problem, timing_problem
 from mldev.core.op import Line, Op
 from mldev.core.stats import Meter

@@ -141,6 +141,9 @@ class Engines:
             if engine.last_model is not None:
                 engine.last_model.warm_engines.push(engine.warmth, engine.index, 0)
 
+    def any_hung(self) -> bool:
+        return any(engine.hung for engine in self.all)
+
     def can_ever_run(self, model: ScheduledModel) -> bool:
         """Whether an engine that may run the model is not hung."""
         allowed = [self.all[index] for index in model.pin] or self.all

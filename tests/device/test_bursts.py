@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mldev import Device, Op, OpError, OpStatus, StateError, ValidationError
+from mldev.descriptors.memcopy import InputQueueDescriptor
 from support.functions import Gate, codes, doubler, ops_of, run_all, sample, settle, users
 
 
@@ -233,3 +234,18 @@ async def test_many_dequeuers_share_the_ops_even_if_a_woken_one_is_cancelled(dev
     assert users(await others[0]) == [0]
     qp.enqueue_burst_nowait(ops_of(model, range(1, 5)))
     assert [op.user for (op,) in await asyncio.gather(*others[1:])] == [1, 2, 3, 4]
+
+
+async def test_workers_validate_and_remember_each_form(qp, model, monkeypatch):
+    tasks, validate = [], InputQueueDescriptor.validate
+
+    def spy(self, info):
+        tasks.append(asyncio.current_task().get_name())
+        validate(self, info)
+
+    monkeypatch.setattr(InputQueueDescriptor, "validate", spy)
+    qp.enqueue_burst_nowait([*ops_of(model, range(3)), Op(model, sample(0, 9))])
+    assert tasks == []
+    assert codes(await qp.dequeue_burst(4, min_ops=4)) == [None] * 3 + ["BATCH_OUT_OF_RANGE"]
+    await model.infer(sample(0, 2))
+    assert tasks == ["mldev worker of device 0"] * 3

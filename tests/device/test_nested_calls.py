@@ -209,3 +209,17 @@ async def test_a_pinned_run_waits_for_its_own_engine_beside_an_idle_one():
         other = await device.deploy(doubler(), timing=Linear(3.0), pin=[0])
         outer = await deploy_outer(device, inner, pin=[0])
         assert await asyncio.gather(call(outer), call(other, after=0.5)) == [(None, 3.5)] * 2
+
+
+@virtual
+async def test_a_models_stop_does_not_wait_for_a_hang_of_another_that_it_awaits():
+    async def outer(rows):
+        return (await inner.infer(rows))[0]
+
+    async with Device(engines=2, faults=[Hang(model="inner")]) as device:
+        inner = await device.deploy(doubler(), name="inner")
+        model = await device.deploy(graph_of(outer))
+        op = Op(model, sample(1))
+        await device.queue_pairs[0].enqueue_burst([op])
+        await model.stop()
+        assert op.error.code is mldev.ErrorCode.FLUSHED

@@ -35,7 +35,7 @@ class Summary:
 class Figures:
     """The ops that arrived after the warm-up: `offered = completed + rejected + failed`.
 
-    `dropped` counts the failed ops that an engine passed over because they would have been late.
+    `dropped` counts the failed ops that an engine or a link passed over as too late.
     `link` is the time that ops spent on the links or waiting for them, if their model has any.
     `confidence` has half of each figure's 95% interval, given two or more replications.
     """

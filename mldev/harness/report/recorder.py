@@ -218,7 +218,7 @@ class Recorder:
     def add_failure(
         self, stream: int, scheduled: int, cause: str, count: int = 1, dropped: bool = False
     ) -> None:
-        """`dropped` says that an engine passed the ops over, as they would have been late."""
+        """`dropped` says that an engine or a link passed the ops over as too late."""
         if self._add_loss(stream, scheduled, count):
             self.streams[stream].errors[cause] += count
             self.streams[stream].dropped += count * dropped

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
-import attrs
 import numpy as np
 
 from mldev.clock.nanoseconds import Clock
@@ -93,9 +92,7 @@ class RealRunner(Client):
     async def _deploy(self) -> None:
         models, cases = {}, {}
         for name, model in self._loaded.models.items():
-            options = attrs.asdict(model.settings, recurse=False)
-            del options["loader"]  # The graph is loaded already.
-            models[name] = await self._device.deploy(model.graph, **options)
+            models[name] = await self._device.deploy(model.graph, **model.options)
         for stream, batches in zip(self._scenario.streams, self._loaded.batches, strict=True):
             if (key := (stream.model, batches)) not in cases:
                 with placed(f"models[{list(models).index(stream.model)}]"):

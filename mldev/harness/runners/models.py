@@ -1,6 +1,7 @@
 """A scenario's models, loaded and checked against its streams before anything runs."""
 
 import functools
+from typing import Any
 
 import attrs
 import numpy as np
@@ -18,8 +19,13 @@ from mldev.tensor import TensorInfo
 class LoadedModel:
     spec: ModelSpec
     graph: Graph
-    settings: LoadSettings
+    options: dict[str, Any]
+    """Those for `Device.load`."""
     engines: int
+
+    @property
+    def settings(self) -> LoadSettings:
+        return LoadSettings(**self.options)
 
     def rules(self, seed: int) -> Rules:
         return self.settings.rules(self.graph, seed, self.engines)
@@ -71,7 +77,7 @@ def load_models(scenario: Scenario, graphs: GraphCache) -> Loaded:
         with fields.placed(f"models[{index}]"):
             options = {name: getattr(spec, name) for name in shared}
             options["timing"] = device.timing if spec.timing is None else spec.timing
-            model = LoadedModel(spec, graphs.load(spec), LoadSettings(**options), device.engines)
+            model = LoadedModel(spec, graphs.load(spec), options, device.engines)
             model.rules(scenario.seed)  # Refuses a range, a pin or a timing that does not fit.
             models[spec.name] = model
     batches = []
