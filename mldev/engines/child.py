@@ -10,14 +10,16 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Self
 
+import attrs
 import cloudpickle
 
 from mldev.engines.channel import Channel, Parts, new_shared_memory, put_together, take_apart
 from mldev.engines.orphans import exit_when_cut, exit_with_starting_thread, lifeline
 from mldev.engines.outline import Outline
 from mldev.engines.program import Program
-from mldev.engines.resident import Resident, program_from, sendable
+from mldev.engines.resident import Resident, sendable
 from mldev.errors import MLDevError
+from mldev.graph.function import lending
 
 _CHECK_SECONDS = 0.25  # A grandchild can keep a dead child's pipe open.
 _GRACE_SECONDS = 1.0  # For one that has closed its pipe to say how it ends.
@@ -132,11 +134,10 @@ def _load(pipe: Connection) -> Resident | None:
     resident = None
     reply: object = None
     try:
+        graph = pickle.loads(image)
         if is_maker:
-            graph = pickle.loads(image)()
-            reply, resident = Outline.of(graph), Resident(Program(graph, packed=packed))
-        else:
-            resident = Resident(program_from(image, packed))
+            reply = Outline.of(graph := graph())
+        resident = Resident(Program(attrs.evolve(graph, run=lending(graph.run)), packed=packed))
     except Exception as error:
         reply = error
     pipe.send_bytes(sendable(reply, cloudpickle.dumps))

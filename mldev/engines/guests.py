@@ -9,7 +9,8 @@ from itertools import count
 import attrs
 import cloudpickle
 
-from mldev.engines.resident import Resident, program_from, sendable
+from mldev.engines.program import Program
+from mldev.engines.resident import Resident, sendable
 from mldev.graph.locks import ProcessLock
 
 
@@ -83,7 +84,7 @@ def receive(visit: Visit) -> bytes:
     try:
         with room.loading:
             if room.resident is None and visit.image is not None:
-                room.resident = Resident(program_from(visit.image, visit.packed))
+                room.resident = Resident(Program(pickle.loads(visit.image), packed=visit.packed))
         if room.resident is not None and visit.job is not None:
             reply = room.resident.compute(pickle.loads(visit.job))
     except Exception as error:

@@ -24,7 +24,7 @@ class _Place:
 
     child: Child | None = None
     failure: Exception | None = None
-    """Why the last one did not load."""
+    """Why the last one did not load. The next job has another one try."""
     dismissed: bool = False
 
 
@@ -76,14 +76,13 @@ class Pool:
     def wait_until_loaded(self) -> None:
         """Raises what kept a child from loading."""
         with self._changed:
-            while self._places:
-                for place in self._ready:
-                    if place.failure is not None:
-                        raise place.failure
-                if len(self._ready) == len(self._places):
-                    return
-                self._changed.wait()
-        raise StateError("cannot load: the device was closed", errno=EINVAL)
+            self._changed.wait_for(
+                lambda: self._failures() or len(self._ready) == len(self._places)
+            )
+            if not self._places:
+                raise StateError("cannot load: the device was closed", errno=EINVAL)
+            for failure in self._failures():
+                raise failure
 
     def compute(self, job: Job, wanted: Future[None]) -> Outcome:
         """Cancelling `wanted` kills the child that computes the job, but not one that loads."""
@@ -112,15 +111,23 @@ class Pool:
         return outcome
 
     def _take(self, wanted: Future[None]) -> tuple[_Place, Child]:
-        self._changed.wait_for(lambda: self._ready or wanted.cancelled() or not self._places)
-        if wanted.cancelled() or not self._places:
-            raise CancelledError
-        place = self._ready.popleft()
-        if place.failure is None and place.child is not None:
-            return place, place.child
-        failure, place.failure = place.failure, None
-        self._changed.notify_all()
-        raise failure or CancelledError
+        """Children that did not load get another try. The job fails only if none can serve it."""
+        for place in self._places:
+            if place.failure is not None:
+                place.failure = None
+                self._changed.notify_all()
+        while self._places and not wanted.cancelled():
+            if self._ready:
+                place = self._ready.popleft()
+                assert place.child is not None
+                return place, place.child
+            if len(failures := self._failures()) == len(self._places):
+                raise failures[0]
+            self._changed.wait()
+        raise CancelledError
+
+    def _failures(self) -> list[Exception]:
+        return [place.failure for place in self._places if place.failure is not None]
 
     def _offer(self, place: _Place) -> None:
         if not place.dismissed:
@@ -137,10 +144,11 @@ class Pool:
                 with Child() as child:
                     self._attend(place, child)
             except Exception as error:
-                # The next job hears of it, and only then is there another try.
+                if self._name and not place.dismissed:
+                    _log.warning("model %r: a new process did not load it: %s", self._name, error)
                 with self._changed:
                     place.child, place.failure = None, error
-                    self._offer(place)
+                    self._changed.notify_all()
                     self._changed.wait_for(lambda: place.failure is None or place.dismissed)
 
     def _attend(self, place: _Place, child: Child) -> None:

@@ -30,7 +30,7 @@ class _RemoteEngine:
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self.copies = 1
+        self.copies = self._engines = 1
 
     def start(self, job: Job, order: Order) -> Interrupt:
         wanted = Future[None]()
@@ -38,7 +38,7 @@ class _RemoteEngine:
         return wanted.cancel
 
     def resize(self, engines: int) -> None:
-        self.copies = engines
+        self._engines = engines
 
     def _attempt(self, job: Job, wanted: Future[None]) -> Outcome:
         try:
@@ -57,7 +57,7 @@ class ProcessEngine(_RemoteEngine):
         self._end_children = weakref.finalize(self, pool.resize, 0)  # Also if it is never closed.
 
     def resize(self, engines: int) -> None:
-        super().resize(engines)
+        self.copies = engines
         self._pool.resize(engines)
 
     def close(self) -> Wait:
@@ -75,9 +75,6 @@ class ThreadPoolEngine(_RemoteEngine):
         super().__init__(threads)
         self._executor, self._resident = executor, Resident(program)
         self.exclusive = not program.graph.concurrent
-
-    def resize(self, engines: int) -> None:
-        """There is one model, however many threads call it."""
 
     def close(self) -> None:
         """The executor is the user's."""
@@ -108,7 +105,7 @@ class ExecutorEngine(_RemoteEngine):
     def _send_notices(self) -> None:
         """A worker that gets none frees the model at its next job from this process."""
         with contextlib.suppress(Exception):  # The executor may have been shut down.
-            for _ in range(self.copies):
+            for _ in range(self._engines):
                 self._executor.submit(guests.evict, guests.ROSTER.notice())
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:

@@ -71,10 +71,6 @@ def pickled(model: object, label: str) -> bytes:
     return image
 
 
-def program_from(image: bytes, packed: bool) -> Program:
-    return Program(pickle.loads(image), packed=packed)
-
-
 def sendable(reply: object, dump: Callable[[object], Any]) -> Any:
     """`dump(reply)`, or that of why it cannot be pickled. An error takes its traceback along."""
     if isinstance(reply, Exception):

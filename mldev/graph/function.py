@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -18,6 +18,11 @@ Run = Callable[[Sequence[Array], int], Any]
 """Takes the joined inputs and their number of `batch_step` groups, and gives the outputs."""
 
 _Collect = Callable[[Any, int], Sequence[Array]]
+
+
+def lending(run: Run) -> Run:
+    """`run` for a caller that makes one call at a time, and copies each one's outputs itself."""
+    return getattr(run, "lending", run)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -41,7 +46,7 @@ class Function:
 
     def runner(self, outputs: Sequence[TensorInfo], batched: bool) -> Run:
         """Outputs are copied, because the function may keep or reuse what it returned."""
-        function, collect = self.call, _collector(outputs, batched)
+        function, collect = self.call, _collector(outputs, batched, np.ndarray.copy)
 
         def run(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
             return collect(function(*inputs), groups)
@@ -59,13 +64,22 @@ class Function:
 
         if is_async(function):
             return run_async if self.concurrent else run_async_alone
-        return run if self.concurrent else run_alone
+        lend = _collector(outputs, batched, _copied_if_read_only)
+        chosen: Any = run if self.concurrent else run_alone
+        chosen.lending = lambda inputs, groups: lend(function(*inputs), groups)
+        return cast(Run, chosen)
 
 
-def _collector(outputs: Sequence[TensorInfo], batched: bool) -> _Collect:
+def _copied_if_read_only(array: Array) -> Array:
+    return np.require(array, requirements=["C", "W"])
+
+
+def _collector(
+    outputs: Sequence[TensorInfo], batched: bool, keep: Callable[[Array], Array]
+) -> _Collect:
     def collect(result: Any, groups: int) -> Sequence[Array]:
         pairs = zip(_split(result, outputs), outputs, strict=True)
-        return [_checked(*pair, groups if batched else None).copy() for pair in pairs]
+        return [keep(_checked(*pair, groups if batched else None)) for pair in pairs]
 
     if len(outputs) > 1 or not batched:
         return collect
@@ -78,7 +92,7 @@ def _collector(outputs: Sequence[TensorInfo], batched: bool) -> _Collect:
             and result.shape == (rows * groups, *rest)
             and result.dtype == dtype
         ):
-            return (result.copy(),)
+            return (keep(result),)
         return collect(result, groups)
 
     return collect_single

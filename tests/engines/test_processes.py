@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import mldev
-from mldev import ErrorCode, Graph, ModelError, Op, OpError, StateError, TensorInfo
+from mldev import ErrorCode, Graph, ModelError, OpError, StateError, TensorInfo
 from mldev.demo import tones_model
 from mldev.loaders import load_graph
 from mldev.timing import Linear
@@ -199,6 +199,16 @@ async def test_an_input_that_the_function_keeps_is_never_overwritten(device):
         assert set(y[0]) == {number - 1 if (number - 1) % 3 else 0}
 
 
+async def test_a_function_may_reuse_the_array_that_it_returns(device):
+    info = TensorInfo((1, 50_000), "int32")
+    buffer = np.empty(info.shape, np.int32)
+    graph = Graph.from_function(lambda x: (np.negative(x, out=buffer), x), [info], [info, info])
+    model = await device.deploy(graph, executor="process")
+    results = await asyncio.gather(*(model.infer(np.full_like(buffer, n)) for n in range(4)))
+    assert [(*set(y[0]), *set(x[0])) for y, x in results] == [(-n, n) for n in range(4)]
+    assert all(output.flags.writeable for outputs in results for output in outputs)
+
+
 async def test_an_async_function_keeps_its_loop_and_a_wrong_output_its_code(device):
     async def loop_of(items):
         await asyncio.sleep(0)
@@ -320,17 +330,21 @@ async def test_a_load_that_hangs_ends_with_its_caller_or_its_device():
         await loads[1]
 
 
-async def test_a_restart_that_fails_is_tried_again_for_the_next_op(device, tmp_path):
+async def test_a_restart_that_fails_costs_ops_only_while_no_child_is_left(tmp_path, caplog):
     needed = tmp_path / "weights"
     needed.touch()
     graph = graph_of(processes.Loader(lambda: needed.stat() and processes.misbehave, ()))
-    model = await device.deploy(graph, executor="process")
-    needed.unlink()
-    ops = await run_all(device.queue_pairs[0], ops_of(model, [processes.EXIT, 1]))
-    assert "FileNotFoundError" in ops[1].error.message
-    needed.touch()
-    ops = await run_all(device.queue_pairs[0], [Op(model, sample(1)) for _ in range(2)])
-    assert ops[1].outputs[0][0, 0] == 2
+    async with mldev.Device(engines=2) as device:
+        model, qp = await device.deploy(graph, executor="process"), device.queue_pairs[0]
+        needed.unlink()
+        await run_all(qp, ops_of(model, [processes.EXIT]))
+        await until(lambda: "a new process did not load it" in caplog.text)
+        assert codes(await run_all(qp, ops_of(model, range(4)))) == [None] * 4
+        await run_all(qp, ops_of(model, [processes.EXIT]))
+        with pytest.raises(OpError, match="FileNotFoundError"):
+            await model.infer(sample(1))
+        needed.touch()
+        assert (await model.infer(sample(1)))[0][0, 0] == 2
 
 
 async def test_a_replacement_warms_up_every_child_and_ends_the_old_ones_after_their_runs(tmp_path):
@@ -393,4 +407,5 @@ def test_no_child_outlives_its_parent(killed):
         if killed:
             parent.kill()
         # The children hold the other ends of these pipes, for as long as they live.
-        assert parent.communicate(timeout=60) == (b"", b"")
+        _, errors = parent.communicate(timeout=60)
+    assert b"Traceback" not in errors
