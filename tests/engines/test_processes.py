@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import psutil
 import pytest
 
@@ -282,6 +283,17 @@ async def test_a_sessions_state_outlives_the_child(device):
             os.kill(pid, signal.SIGKILL)
         totals = await asyncio.gather(one.infer(sample(2)), other.infer(sample(20)))
     assert [total[0, 0] for (total,) in totals] == [4, 31]
+
+
+@pytest.mark.parametrize("batched", [True, False])
+async def test_an_onnx_file_keeps_the_state_that_its_load_names(device, batched):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N, 2] x, float[N, 2] old) => (float[N, 2] y, float[N, 2] new)
+        { new = Add(x, old)  y = Neg(new) }"""
+    file = onnx.parser.parse_model(text).SerializeToString()
+    model = await device.deploy(file, executor="process", state={"old": "new"}, batched=batched)
+    with model.session() as session:
+        assert [(await session.infer(sample(n)))[0][0, 0] for n in (1, 2, 3)] == [-1, -3, -6]
 
 
 async def refusals():
