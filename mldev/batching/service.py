@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
@@ -47,6 +48,7 @@ class Service:
         self._device_options = device_options(options)
         self._tallies = (self.tally, *wider_tallies)
         self._own: dict[_Loop, _OwnDevice] = {}
+        _SERVICES.add(self)
 
     async def start(self) -> Binding:
         """What serves the running loop. If nothing does yet, a device of its own starts."""
@@ -147,3 +149,14 @@ class Service:
             for tally in self._tallies:
                 stack.enter_context(tally.counting(model))
             yield
+
+    @staticmethod
+    def _doubt_all() -> None:
+        """In a forked child, the parent's device may still believe that its loop is running."""
+        for service in _SERVICES:
+            service.likely = None
+
+
+_SERVICES = weakref.WeakSet[Service]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Service._doubt_all)

@@ -106,6 +106,22 @@ def test_a_script_that_never_closes_its_loop_ends_in_silence():
     assert (result.returncode, result.stdout, result.stderr) == (0, "7\n", "")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
+def test_a_child_that_a_caller_forks_gets_a_device_of_its_own():
+    script = (
+        "import asyncio, os, mldev\n"
+        "where = mldev.batch(lambda items: [os.getpid()] * len(items))\n"
+        "async def main():\n"
+        "    await where(0)\n"
+        "    if os.fork() == 0:\n"
+        "        os._exit(asyncio.run(where(0, timeout=30)) != os.getpid())\n"
+        "    print(os.wait()[1], await where(0) == os.getpid())\n"
+        "asyncio.run(main())"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "0 True\n", result.stderr
+
+
 def test_loops_on_several_threads_never_overlap_calls_of_the_function():
     inside = threading.Lock()
 
