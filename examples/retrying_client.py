@@ -4,6 +4,7 @@ An hour of traffic runs on the virtual clock: python examples/retrying_client.py
 """
 
 import asyncio
+import logging
 
 import numpy as np
 
@@ -69,4 +70,5 @@ async def main(seed=0):
 
 
 if __name__ == "__main__":
+    logging.getLogger("mldev").setLevel(logging.ERROR)  # Each crash would be a warning.
     mldev.simulate(main)
