@@ -78,7 +78,7 @@ def version(number):
     return graph(lambda x: x * weights[-1])
 
 
-async def replace_under_load(executor, times=100, callers=64):
+async def replace_under_load(executor, engines, times=100, callers=64):
     async def call():
         last = 0
         while last < times:
@@ -87,7 +87,7 @@ async def replace_under_load(executor, times=100, callers=64):
             last = y[0, 0]
 
     memory, process = [], psutil.Process()
-    async with mldev.Device(engines=2) as device, asyncio.TaskGroup() as group:
+    async with mldev.Device(engines=engines) as device, asyncio.TaskGroup() as group:
         model = await device.deploy(version(0), merge=True, executor=executor)
         for _ in range(callers):
             group.create_task(call())
@@ -107,8 +107,8 @@ async def replace_under_load(executor, times=100, callers=64):
 async def main():
     await two_engines_against_one()
     await cost_of_a_process()
-    await replace_under_load(None)
-    await replace_under_load("process")
+    await replace_under_load(None, engines=2)
+    await replace_under_load("process", engines=1)
 
 
 if __name__ == "__main__":
