@@ -47,10 +47,7 @@ async def replace(
             catalog.require_room(deployment, graph)
             if warmup is not None:
                 await _warm_up(driver, graph, engine, settings, warmup)
-            # A run that was filled by the old rules must not reach the new version.
-            while driver.scheduler.awaits_worker(old):
-                await asyncio.sleep(0)
-            _require_replaceable(deployment)
+            await _between_runs(deployment)
             catalog.require_room(deployment, graph)
             driver.check_faults("load", old.name, old)
             deployment.adopt(graph, engine, settings)
@@ -67,6 +64,15 @@ async def reload_params(deployment: Deployment, buffer: Any) -> None:
         if model.state is not ModelState.UPDATING:  # The device has closed meanwhile.
             raise refusal(model.state, "update_params", f"model {model.name!r}")
         deployment.use(_with_names_of(old, graph), engine)
+
+
+async def _between_runs(deployment: Deployment) -> None:
+    """A run that was filled by the old rules must not reach the new version."""
+    while True:
+        _require_replaceable(deployment)  # It lets time catch up, which may start a run.
+        if not deployment.driver.scheduler.awaits_worker(deployment.scheduled):
+            return
+        await asyncio.sleep(0)
 
 
 def _require_replaceable(deployment: Deployment) -> None:

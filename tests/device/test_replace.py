@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import time
 import weakref
 from errno import ENOMEM
 
@@ -8,6 +9,7 @@ import pytest
 
 import mldev
 from mldev import Graph, ModelError, Op, OpError, StateError, TensorInfo, ValidationError
+from mldev.device.catalog import Catalog
 from mldev.faults import FailCall
 from support import tflite
 from support.functions import ROW, Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle
@@ -59,13 +61,16 @@ async def test_a_run_ends_on_the_old_version_which_is_then_freed(device, qp):
     assert old() is None
 
 
-async def test_no_op_fails_and_no_version_gets_a_run_that_it_did_not_allow():
+async def test_no_op_fails_and_no_version_gets_a_run_that_it_did_not_allow(monkeypatch):
+    # A modelled run ends, and the next is filled, at the last moment before the change.
+    monkeypatch.setattr(Catalog, "require_room", lambda *_: time.sleep(0.001))
+
     def version(number):
         def scale(rows):
             assert number % 2 or len(rows) == 1
             return rows * number
 
-        return graph_of(scale)
+        return graph_of(scale, blocking=False)
 
     async def call():
         seen = [1]
@@ -73,7 +78,7 @@ async def test_no_op_fails_and_no_version_gets_a_run_that_it_did_not_allow():
             seen.append(await answer(model))
         assert seen == sorted(seen)
 
-    async with mldev.Device(engines=2, timing=mldev.timing.Linear(1e-4)) as device:
+    async with mldev.Device(engines=2, timing=mldev.timing.Linear(1e-3)) as device:
         model = await device.deploy(version(1), merge=True, max_batches=4)
         async with asyncio.TaskGroup() as group:
             for _ in range(16):
