@@ -64,10 +64,12 @@ async def test_a_run_ends_on_the_old_version_which_is_then_freed(device, qp):
 async def test_no_op_fails_and_no_version_gets_a_run_that_it_did_not_allow(monkeypatch):
     # A modelled run ends, and the next is filled, at the last moment before the change.
     monkeypatch.setattr(Catalog, "require_room", lambda *_: time.sleep(0.001))
+    merged = set()
 
     def version(number):
         def scale(rows):
-            assert number % 2 or len(rows) == 1
+            if len(rows) > 1:
+                merged.add(number % 2)
             return rows * number
 
         return graph_of(scale, blocking=False)
@@ -86,6 +88,7 @@ async def test_no_op_fails_and_no_version_gets_a_run_that_it_did_not_allow(monke
             for number in range(2, 31):
                 await model.replace(version(number), merge=number % 2 == 1)
                 await asyncio.sleep(number * 1e-5)
+    assert merged == {1}
 
 
 async def test_ops_go_on_during_the_warm_up_which_counts_nowhere(device, model):
