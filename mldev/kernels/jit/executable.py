@@ -20,7 +20,7 @@ from mldev.tensor import Array, TensorInfo
 
 # Samples go through the kernels in groups whose largest buffer has about this size. More would
 # fall out of the cache between kernels; fewer would share each load of weights among fewer rows.
-GROUP_BYTES = 128 << 10
+GROUP_BYTES = 256 << 10
 LARGEST_GROUP = 32
 # Tables grow with the tensors. Past this size they wait for the first run, as the arena does.
 _TABLES_AT_LOAD_BYTES = 4 << 20
