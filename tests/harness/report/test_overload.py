@@ -63,6 +63,21 @@ def test_a_few_large_bursts_are_judged_by_their_rate(load, terms):
     assert missed(scenario) == terms
 
 
+@pytest.mark.parametrize(("load", "terms"), [(0.95, []), (1.05, ["overload"])])
+@pytest.mark.parametrize("seed", range(2))
+def test_heavy_jitter_hides_no_overload(seed, load, terms):
+    settings = {"engines": 16, "max_batches": 32, "queue_size": 100_000, "seed": seed}
+    rate, timing = load * 16 * 32 / 0.01, Linear(0.01, jitter=2)
+    assert missed(simple(Poisson(rate), 1000 / rate, timing, LAX, **settings)) == terms
+
+
+def test_an_overload_is_found_in_a_run_that_ends_empty_by_luck():
+    scenario = simple(Poisson(1080 / 16), 0.5, slo=LAX, burst=16)
+    reports = (run(attrs.evolve(scenario, seed=seed)) for seed in range(100))
+    lucky = next(report for report in reports if not report.queue_pairs[0].left_over)
+    assert [check.metric for check in lucky.streams[0].slo if not check.met] == ["overload"]
+
+
 def test_the_term_says_how_much_is_left_unserved():
     (*_, term) = run(simple(Constant(1250), 0.2, slo=LAX)).streams[0].slo
     assert (term.metric, term.value) == ("overload", pytest.approx(0.2, abs=0.001))
