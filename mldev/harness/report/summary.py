@@ -268,6 +268,15 @@ def _generator(lag: Histogram, latency: Summary) -> GeneratorFigures:
     return GeneratorFigures(lag=summary, fell_behind=(summary.p99 or 0.0) > harmless)
 
 
+def _lengths_do_nothing(scenario: Scenario, stream: Stream) -> bool:
+    if stream.length is None and getattr(stream.arrivals, "lengths", None) is None:
+        return False
+    model = next(model for model in scenario.models if model.name == stream.model)
+    timings = model.timing or scenario.device.timing, model.transfer_in, model.transfer_out
+    costs = (getattr(timing, "per_unit", 0) for timing in timings)
+    return not (any(costs) or model.buckets or model.max_total_length)
+
+
 def _warnings(
     scenario: Scenario,
     streams: list[StreamFigures],
@@ -293,6 +302,8 @@ def _warnings(
             unplayed = arrivals.times.size - int(arrivals.expected_count(scenario.end))
             if unplayed:
                 yield f"{figures.name}: {unplayed:,} replayed arrivals come after the duration."
+        if _lengths_do_nothing(scenario, stream):
+            yield f"{figures.name}: its ops' lengths take no time. Give the timing a per_unit."
         if not figures.offered:
             yield f"{figures.name}: no op arrived in the measured time."
         for check in figures.slo:

@@ -72,3 +72,9 @@ def test_a_log_is_described_as_it_was_recorded():
     log = stream.log
     assert (log.path, log.rows, log.span, log.peak_window) == (None, 1195, 6000, 60)
     assert (log.mean_rate, log.peak_rate) == (1195 / 6000, 10)
+
+
+@pytest.mark.parametrize(("per_unit", "warnings"), [(0, 1), (1e-6, 0)])
+def test_lengths_that_take_no_time_are_pointed_out(per_unit, warnings):
+    report = run(simple(Replay([0, 1], lengths=[5, 9000]), per_unit=per_unit))
+    assert ["per_unit" in warning for warning in report.warnings] == [True] * warnings
