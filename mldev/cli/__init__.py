@@ -24,6 +24,9 @@ _ERROR = 2  # 1 is a verdict, such as "differs".
 
 def main() -> NoReturn:
     """Run the command line and exit."""
+    # Python has None for a stream that the shell closed, as with `>&-`.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     interruption = Interruption()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.

@@ -145,3 +145,8 @@ def test_a_closed_pipe_gets_one_line(line):
     with open(writer, "wb") as pipe:
         done = command(line, stdout=pipe)
     assert (done.returncode, done.stderr.count(b"\n")) == (2, 1), done.stderr
+
+
+@pytest.mark.parametrize("descriptor", [1, 2])
+def test_a_closed_stream_leaves_the_verdict_alone(descriptor):
+    assert command("load s.cfg", preexec_fn=lambda: os.close(descriptor)).returncode == 0
