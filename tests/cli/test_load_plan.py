@@ -81,6 +81,7 @@ def test_the_clock_can_be_chosen_before_the_file_is_checked(tmp_path):
         ("load s.toml --duration -1", "duration: expected"),
         ("load --json s.toml", "would overwrite s.toml"),
         ("load s.toml --report no/where.html", "--report: expected a file in a folder"),
+        ("load s.toml --csv -", "--csv: expected a file; to print it, give /dev/stdout"),
         ("load s.toml --trace .", "--trace: expected a file"),
         ("plan s.toml --vary engines=4..1", "vary: expected 1 to"),
         ("plan s.toml --vary engines=1 --vary engines=2", "each field once"),

@@ -46,6 +46,8 @@ class Outputs:
         json = None if self.json == _STDOUT else self.json
         paths = {"--json": json, "--csv": self.csv, "--report": self.page, "--trace": self.trace}
         for option, path in paths.items():
+            if path == _STDOUT:
+                raise ValidationError(f"{option}: expected a file; to print it, give /dev/stdout")
             if path and path.suffix.lower() == ".toml":
                 raise ValidationError(
                     f"{option} takes the file to write, and would overwrite {path}"
