@@ -43,7 +43,8 @@ _NO_BRACKETS = str.maketrans("", "", "[]")
 class Entry:
     """One tensor of a dump. Only a debug line has `guid` and `slot`.
 
-    A raw file says nothing of its type and shape, so it is read as bytes.
+    A raw file says nothing of its type and shape, so it is read as bytes. A folder's other files
+    are `is_unread`, and matter only if they are named after a tensor.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Entry:
     guid: int | None = None
     slot: int | None = None
     is_raw: bool = False
+    is_unread: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -71,7 +73,7 @@ def open_dump(dump: Dump) -> Iterator[list[Entry]]:
     path = Path(dump)
     with contextlib.ExitStack() as stack:
         entries = _open_folder(path, stack) if path.is_dir() else _open_file(path, stack)
-        if not entries:
+        if all(entry.is_unread for entry in entries):
             raise ValidationError(
                 f"{path}: holds no tensors; expected a .npz file, a folder of .npy or .bin files, "
                 "or Arm NN's debug lines in UTF-8"
@@ -82,7 +84,7 @@ def open_dump(dump: Dump) -> Iterator[list[Entry]]:
 def _open_folder(folder: Path, stack: contextlib.ExitStack) -> list[Entry]:
     entries: list[Entry] = []
     for path in sorted(folder.rglob("*")):
-        if not (is_visible(path.name) and path.is_file()):
+        if path.is_dir() or not is_visible(path.name):
             continue
         # A name with slashes in it may have become folders.
         parents = "".join(f"{part}/" for part in path.parent.relative_to(folder).parts)
@@ -92,6 +94,11 @@ def _open_folder(folder: Path, stack: contextlib.ExitStack) -> list[Entry]:
             read = partial(np.fromfile, path, np.uint8)
             entries.append(
                 Entry(name=parents + path.stem, shape=(file_size(path),), read=read, is_raw=True)
+            )
+        else:
+            nothing = partial(np.empty, 0)
+            entries.append(
+                Entry(name=parents + path.stem, shape=(0,), read=nothing, is_unread=True)
             )
         _check_count(folder, len(entries))
     return entries

@@ -45,7 +45,8 @@ def pair(
     names, found = _Names(network), Pairing()
     strangers: list[str] = []
     complex_entries: dict[int, str] = {}
-    for entry in sorted(entries, key=_place_in_operator, reverse=True):
+    readable = [entry for entry in entries if not entry.is_unread]
+    for entry in sorted(readable, key=_place_in_operator, reverse=True):
         index, *others = next(filter(None, names.candidates(entry)), [None])
         if entry.name.startswith(_ARM_NN_ADAPTER):
             reason = "a step inside an operator"
@@ -72,6 +73,11 @@ def pair(
             found.by_tensor[index] = typed
             continue
         found.unpaired.append((entry.name, reason))
+    wanted = {i for layer in network.workloads for i in layer.outputs} - found.by_tensor.keys()
+    for entry in entries:
+        if entry.is_unread and wanted.intersection(next(filter(None, names.candidates(entry)), [])):
+            found.unpaired.append((entry.name, "expected a .npy file, or a raw one named .bin"))
+            found.unchecked.append(entry.name)
     if not found.by_tensor.keys() >= set(outputs):
         found.unchecked.extend(strangers)  # Any of them may be the output, under another name.
     checked = _feeding(network, set(found.by_tensor))

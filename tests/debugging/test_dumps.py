@@ -66,6 +66,23 @@ def test_a_folder_of_raw_tensors(tmp_path):
     assert [layer.name for layer in compare(GRAPH, [CLIP], tmp_path).wrong_layers] == ["scores"]
 
 
+@pytest.mark.parametrize("name", ["scores.dat", "7.txt", "7_scores"])
+def test_a_tensor_in_a_file_that_is_not_read_is_not_passed(tmp_path, name):
+    RECORDS[0].value.tofile(tmp_path / "3.bin")
+    (tmp_path / "3.json").write_text("{}")
+    (tmp_path / "notes.txt").write_text("from the card")
+    assert compare(GRAPH, [CLIP], tmp_path).passed
+    RECORDS[2].value.tofile(tmp_path / name)
+    assert compare(GRAPH, [CLIP], tmp_path).unchecked == (name.partition(".")[0],)
+
+
+def test_a_link_to_a_tensor_that_has_gone_is_not_passed(tmp_path):
+    RECORDS[0].value.tofile(tmp_path / "3.bin")
+    (tmp_path / "scores.bin").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"scores\.bin"):
+        compare(GRAPH, [CLIP], tmp_path)
+
+
 def test_raw_real_values_need_the_option(tmp_path):
     ((RECORDS[2].value.astype(np.float32) + 128) / 256).tofile(tmp_path / "scores.bin")
     assert compare(GRAPH, [CLIP], tmp_path, dequantized=True).passed
