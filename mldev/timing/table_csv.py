@@ -15,7 +15,8 @@ _TIME = re.compile(r"\b(time|latency|duration|elapsed|mean|avg|average)\b")
 _MEAN = re.compile(r"\b(mean|avg|average)\b")
 _NOT_A_RUN_TIME = re.compile(
     r"\bper (?!batch|run|call|iter)|\b(throughput|std|stdev|stddev|sd|deviation|error|timestamp"
-    r"|(t?p|q) ?\d+|\d+th|pct|percentile|quantile|median|min|max)\b"
+    r"|(t?p|q|perc|pctl?) ?\d+|9\d|\d+th|pct|percentile|quantile|median|min|max"
+    r"|tail|peak|best|worst|fastest|slowest)\b"
 )
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
 # No file within the size limit has more, unless its rows are far shorter than its header.

@@ -69,7 +69,10 @@ def test_options_settle_what_a_csv_leaves_open(load):
 
 @pytest.mark.parametrize(
     "heading",
-    ["p99 Latency (ms)", "latencyP95Ms", "99th percentile ms", "99.9% (ms)", "median ms", "max_ms"],
+    [
+        *("p99 Latency (ms)", "latencyP95Ms", "99th percentile ms", "99.9% (ms)", "median ms"),
+        *("max_ms", "latency_99_ms", "perc99_ms", "Tail latency (ms)", "best ms", "worst ms"),
+    ],
 )
 def test_a_percentile_is_taken_only_when_asked_for(load, heading):
     with pytest.raises(ValidationError, match="choose one with column="):
