@@ -5,6 +5,7 @@
 import datetime
 import decimal
 import functools
+import math
 import os
 import re
 import reprlib
@@ -33,9 +34,11 @@ _NOT_ARRIVALS = {
     r"\b(gaps?|intervals?|delta|inter|interarrival)\b": "gaps between arrivals; give their sums",
     r"\b(latency|duration|response)\b": "how long requests took; set column to use it anyway",
 }
+_RATES = re.compile(r"\b(qps|rps|(req|request|op|call|quer(y|ie))s? per s(ec|econd)?)\b")
 _COUNTS = re.compile(
-    r"^((request|op|call|query|total) ?)?(counts?|n|sum|total|value)$"
-    r"|\b(requests|ops|calls|queries|hits|invocations|arrivals|qps|rps)\b"
+    r"^((req|request|op|call|query|total|doc|event|hit|sample) ?)?"
+    r"(counts?|cnt|n|sum|total|value|rate)( star| of records)?$"
+    rf"|\b(requests|reqs|ops|calls|queries|hits|invocations|arrivals)\b|{_RATES.pattern}"
 )
 
 
@@ -98,7 +101,13 @@ class ArrivalFile:
             kept, lengths, counts = details.finish()
             if counts is None:
                 times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
+                if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
+                    raise ValidationError(
+                        f"times such as {table.first[time_index]} have lost their last digits, as "
+                        "in a spreadsheet; export the log again, or set scatter to false"
+                    )
             else:
+                _check_not_a_rate(table.headings[details.index_of("count")], times[kept])
                 times = scatter.counted_rows(times, kept, counts, self.scatter)
                 lengths = None if lengths is None else lengths.repeat(counts)
                 drawn = times.size * self.scatter
@@ -154,6 +163,17 @@ def _find(table: TableReader, key: str, column: str | int) -> int:
     return found[0]
 
 
+def _check_not_a_rate(heading: str, times: Array) -> None:
+    """A rate is a count only if each row covers one second."""
+    if not (_RATES.search(words(heading)) and (steps := np.diff(np.unique(times))).size):
+        return
+    if not math.isclose(step := np.median(steps) / fields.NS, 1, rel_tol=0.01):
+        raise ValidationError(
+            f"count_column: {heading!r} is a rate, and rows are {step:g} s apart; "
+            "give a column with the ops in each row's whole period"
+        )
+
+
 class _Details:
     """Gathers what rows say besides their times: which are kept, their lengths and their counts."""
 
@@ -177,6 +197,9 @@ class _Details:
                     f"{heading!r} looks like a count of requests; set count_column to it if a row "
                     "stands for that many, or to false if each row is one request"
                 )
+
+    def index_of(self, what: str) -> int:
+        return self._numbers[what][0]
 
     def add(self, columns: dict[int, Column]) -> None:
         kept = np.ones(len(next(iter(columns.values())).cells), bool)

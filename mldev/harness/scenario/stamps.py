@@ -21,7 +21,7 @@ _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # After the date: the hour, the rest of the time, AM or PM, and a UTC offset or a zone's name.
 _SPELLED = re.compile(
     r"(.{0,40}?)(?:^|[\sT:,_-])(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?([AP]M)?\s?"
-    r"(?:(?:UTC|GMT)?([-+]\d\d(?::?\d\d)?)|([A-Z]{1,5}))?\]?( \d{4})?"
+    r"(?:(?:UTC|GMT)?([-+]\d\d(?::?\d\d)?)(?: [A-Z]{3,5})?|([A-Z]{1,5}))?\]?( \d{4})?"
 )
 _SPREADSHEET_DAYS = 25_569, 73_051  # 1970 to 2100
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
@@ -193,6 +193,7 @@ class _SpelledStamps(_IsoStamps):
 
     def _joined(self) -> Array:
         dates = Column(self._first_lines, list(self._dates))
+        dates.require(dates.cells, "a whole date before the time of day, in the same cell")
         days = np.array(_days_from_first(dates, self._orders))
         times: Array = super()._joined() + days[np.concatenate(self._date_indices)] * (86_400 * NS)
         return times
@@ -209,7 +210,7 @@ def _split_spelled(cell: str) -> tuple[str, datetime.datetime, str]:
     if zone in ("Z", "UTC", "GMT"):
         offset, zone = "Z", ""
     moment = datetime.datetime.fromisoformat(f"2000-01-01T{hours:02}{rest}{offset}")
-    return date.strip("[ ,") + year, moment, zone
+    return date.strip("[ ,@") + year, moment, zone
 
 
 def _days_from_first(dates: Column, orders: Iterable[str]) -> tuple[int, ...]:

@@ -44,6 +44,9 @@ def read(folder, text, **options):
         "time,response time\n0,3\n0.25,1\n1.5,2\n",
         "Measured 17 May 10:30\n0\n0.25\n1.5\n",
         pytest.param("# a, b\n" * 300 + "id;ts\n1;0\n2;0,25\n3;1,5", id="long comment"),
+        '"May 17, 2024 @ 09:30:00.000"\n"May 17, 2024 @ 09:30:00.250"\n"May 17, 2024 @ 9:30:01.5"',
+        "2024-05-17 09:30:00 +0000 UTC\n2024-05-17 09:30:00.250000001 +0000 UTC\n"
+        "2024-05-17 11:30:01.5 +0200 CEST\n",
         "offset_ms,\n0,\n250,\n1500,\n",
         "time,size\nms,bytes\n0,1\ntime,size\n250,1\n1500,1\n",
         "id;time (us)\n1;0,0\n2;250.000,0\n3;1 500 000\n",
@@ -72,6 +75,8 @@ def test_options(tmp_path):
         ("time\nsoon\n1\n2\n", "line 2: expected a number"),
         ("time\n1\nnan\n", "line 3: expected a number"),
         ("id,time\n1,1\n2,\n", "line 3: expected a number"),
+        ("Date,Time\n2024-05-17,09:30:03\n", "date before the time of day, in the same cell"),
+        ("time_ms\n1.71594E+12\n1.71594E+12\n", "have lost their last digits"),
         ("time\n09:30:03\n", "line 2: expected a whole date"),
         ("May 17 09:30:03\n", "line 1: expected a whole date"),
         ("17/05/2024 09:30\n05/18/2024 09:30\n", "line 2: expected a whole date, with one order"),
@@ -163,6 +168,21 @@ def test_dates_that_could_be_read_two_ways(tmp_path):
     assert read(tmp_path, text, date_order="dmy", origin="2024-02-01T23:00") == [3540, 3600]
     # Within one day the order makes no difference.
     assert read(tmp_path, "01/02/2024 9:30\n01/02/2024 9:31\n") == [0, 60]
+
+
+@pytest.mark.parametrize(
+    "heading", ["doc_count", "SampleCount", "Count of records", "cnt", "num_reqs", "req/s", "rate"]
+)
+def test_counts_as_metrics_systems_head_them_need_their_key(tmp_path, heading):
+    text = f"time_s,{heading}\n0,3\n1,4\n"
+    with pytest.raises(ValidationError, match="set count_column"):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, count_column=heading)) == 7
+
+
+def test_a_rate_is_not_taken_for_the_count_of_a_longer_period(tmp_path):
+    with pytest.raises(ValidationError, match="'rps' is a rate, and rows are 60 s apart"):
+        read(tmp_path, "time_s,rps\n0,3\n60,4\n", count_column="rps")
 
 
 def test_whole_numbers_need_a_unit_unless_they_are_epoch_seconds(tmp_path):
