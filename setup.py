@@ -53,7 +53,7 @@ class CompileAllOrNothing(build_ext):
 
 def extension(declarations):
     source = declarations.with_suffix(".py")
-    flags = [] if os.name == "nt" else ["-O2", "-g0"]
+    flags = [] if os.name == "nt" else ["-O3", "-g0"]
     return Extension(
         ".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=flags
     )

@@ -12,7 +12,8 @@ cdef class Ledger:
     cdef readonly long long accepted, model_stops
     cdef Line next_steps
     cdef object _log, _on_failure
-    cdef Stack _unfinished, _news
+    cdef Stack _unfinished
+    cdef readonly Stack news
     cpdef long long count_unfinished(self) noexcept
     cpdef long long count_ended(self) noexcept
     cpdef list unfinished(self)
@@ -22,7 +23,6 @@ cdef class Ledger:
     cdef void end(self, Op op, long long now)
     cdef void fail(self, Op op, long long now, object problem)
     cdef void settle_stop(self, ScheduledModel model) noexcept
-    cpdef bint has_news(self) noexcept
     @cython.locals(outlet=Outlet)
     cpdef Outlet pop_news(self)
     cpdef list collect(self, Outlet outlet, long long max_ops, long long now, bint keep)

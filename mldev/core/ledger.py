@@ -25,7 +25,7 @@ class Ledger:
         self.model_stops = 0
         self._log, self._on_failure = log, on_failure
         self._unfinished = Stack()
-        self._news = Stack()  # Of outlets.
+        self.news = Stack()  # The outlets in which more ops have become ready.
 
     def count_unfinished(self) -> int:
         return self._unfinished.size
@@ -85,19 +85,15 @@ class Ledger:
             self.settle_stop(model)
         if outlet.note_ended(op) and not outlet.has_news:
             outlet.has_news = True
-            self._news.push(outlet)
+            self.news.push(outlet)
 
     def settle_stop(self, model: ScheduledModel) -> None:
         if model.state is _STOPPING and not model.unfinished:
             model.state = ModelState.LOADED
             self.model_stops += 1
 
-    def has_news(self) -> bool:
-        return self._news.size > 0
-
     def pop_news(self) -> Outlet:
-        """An outlet in which more ops have become ready."""
-        outlet: Outlet = self._news.pop()
+        outlet: Outlet = self.news.pop()
         outlet.has_news = False
         return outlet
 

@@ -18,7 +18,8 @@ class Stack:
 
     def pop(self) -> Any:
         self.size -= 1
-        item, self._items[self.size] = self._items[self.size], False
+        item = self._items[self.size]
+        self._items[self.size] = False
         return item
 
     def replace(self, index: int, item: Any) -> None:

@@ -110,7 +110,7 @@ class Driver:
     def publish(self) -> None:
         """Wake whoever the scheduler's latest steps concern, and set the alarm."""
         scheduler = self.scheduler
-        while scheduler.ledger.has_news():
+        while scheduler.ledger.news.size:
             scheduler.ledger.pop_news().listener()  # type: ignore[misc]
         while scheduler.run_news:
             run = scheduler.run_news.pop()

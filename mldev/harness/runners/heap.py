@@ -63,7 +63,7 @@ class VirtualRunner(Client):
             self.send_due(now, NEVER)
             scheduler.dispatch(now)
             upcoming = min(self.next_time(), scheduler.deadline())
-            if scheduler.ledger.has_news():
+            if scheduler.ledger.news.size:
                 upcoming = now
         crashed, end = not self.is_open(), max(self._now, self.books.recorder.end)
         scheduler.halt(DeviceState.STOPPED, end, _OVER, False)  # A hung run has lasted until now.
@@ -71,7 +71,7 @@ class VirtualRunner(Client):
 
     def _collect(self, now: int) -> None:
         ledger = self._scheduler.ledger
-        while ledger.has_news():
+        while ledger.news.size:
             outlet = ledger.pop_news()
             while outlet.ready:
                 op: Request = ledger.collect_one(outlet, now, False)  # type: ignore[assignment]
