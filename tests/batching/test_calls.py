@@ -136,7 +136,7 @@ async def test_a_wrong_return_fails_its_callers_with_what_was_expected(function,
         {"buckets": [2, 1]},
         {"timing": "fast"},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
 def test_a_wrong_option_is_refused_by_name_where_the_function_is_defined(option):
     with pytest.raises(mldev.ValidationError, match=next(iter(option))):
@@ -152,7 +152,11 @@ def test_other_wrong_uses():
         mldev.batch(staticmethod(double))
 
 
-@pytest.mark.parametrize("option", [{"timeout": 0}, {"timeout": "1"}, {"priority": 101}], ids=str)
+@pytest.mark.parametrize(
+    "option",
+    [{"timeout": 0}, {"timeout": "1"}, {"priority": 101}],
+    ids=lambda options: next(iter(options)),
+)
 async def test_a_wrong_call_is_refused_before_and_after_the_start(option):
     batched = mldev.batch(double)
     for _ in range(2):
