@@ -1,22 +1,9 @@
 """Queue descriptors: each kind of workload's rules, output shapes, cost and kernel.
 
-The classes are imported at first use, since a device that runs only functions needs few of them.
+The names in `__init__.pyi` are imported at first use, since a device that runs only functions needs
+few of them.
 """
 
-import importlib
-from typing import TYPE_CHECKING
+import lazy_loader
 
-if TYPE_CHECKING:
-    from mldev.descriptors.exports import *  # noqa: F403
-else:
-
-    def __getattr__(name):
-        # A lower-case name is a submodule that is about to be imported.
-        if name[:1].isupper() or name == "__all__":
-            exports = importlib.import_module("mldev.descriptors.exports")
-            if hasattr(exports, name):
-                return getattr(exports, name)
-        raise AttributeError(f"module 'mldev.descriptors' has no attribute {name!r}")
-
-    def __dir__():
-        return __getattr__("__all__")
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mldev.descriptors import TensorInfo, WorkloadInfo
+from mldev.descriptors import WorkloadInfo
 from mldev.descriptors.convolution import Convolution2dQueueDescriptor as Convolution
 from mldev.descriptors.convolution import DepthwiseConvolution2dQueueDescriptor as Depthwise
 from mldev.descriptors.convolution import TransposeConvolution2dQueueDescriptor as Transposed
@@ -12,6 +12,7 @@ from mldev.descriptors.matmul import FullyConnectedQueueDescriptor as FullyConne
 from mldev.descriptors.pooling import Pooling2dQueueDescriptor as Pooling
 from mldev.errors import ModelError, ValidationError
 from mldev.loaders import load_graph
+from mldev.tensor import TensorInfo
 from support import layers, tflite
 
 
