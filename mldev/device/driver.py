@@ -16,6 +16,7 @@ from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.runs import Run
 from mldev.core.scheduler import Scheduler
+from mldev.core.sessions import CANCELLED
 from mldev.device.crew import Crew
 from mldev.device.logs import log_crash
 from mldev.device.polling import Poller
@@ -25,7 +26,6 @@ from mldev.errors import ErrorCode, StateError
 
 _running_loop, _this_thread = asyncio._get_running_loop, threading.get_ident
 _STARTED = DeviceState.STARTED
-_CANCELLED = Problem(ErrorCode.FLUSHED, "its caller was cancelled")
 
 current_run: ContextVar[Run | None] = ContextVar("mldev.run", default=None)
 """The run whose function the present code, or the code that started its task, is a part of."""
@@ -103,7 +103,7 @@ class Driver:
         if self.scheduler.deadline() <= now or self._cancelled:
             self.scheduler.advance(now)
             cancelled, self._cancelled = self._cancelled, []
-            self.scheduler.fail(cancelled, now, _CANCELLED)
+            self.scheduler.fail(cancelled, now, CANCELLED)
             self.publish()
         return now
 

@@ -11,7 +11,8 @@ class Session(Endpoint):
     """Comes from `model.session()`, and stands wherever a model does: `Op(session, frame)`.
 
     Its ops run one at a time, in the order of their acceptance. The state moves on only with an op
-    that ends `SUCCESS`. Leaving its `with` block closes it.
+    that ends `SUCCESS`, and never with an `infer` that is cancelled. Leaving its `with` block
+    closes it.
     """
 
     def __init__(self, deployment: Deployment) -> None:

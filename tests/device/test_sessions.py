@@ -127,6 +127,50 @@ async def test_a_step_that_is_given_up_as_it_runs_changes_no_state(device, how):
         assert await total_after(session, 2) == 3
 
 
+@pytest.mark.parametrize("backend", ["native", "litert"])
+def test_a_cancelled_call_never_counts_however_late(backend):
+    async def cancel_after(model, turns):
+        """Whether the op had succeeded already, and the next step's result."""
+        with model.session() as session:
+            await session.infer(sample(1))
+            succeeded = model.stats().succeeded
+            call = asyncio.create_task(session.infer(sample(100)))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            was_late = model.stats().succeeded > succeeded
+            if not call.cancel():
+                return None
+            try:
+                return was_late, await total_after(session, 2)
+            except OpError as error:
+                return was_late, "lost" if "session.reset()" in error.message else error
+
+    async def main():
+        async with mldev.Device() as device:
+            model = await device.deploy(stateful.running_total(), backend=backend)
+            return {await cancel_after(model, turns) for turns in range(20)}
+
+    outcomes, once_started = mldev.simulate(main), 4 if backend == "native" else "lost"
+    assert outcomes | {(False, once_started)} == {
+        *((False, 4), (False, once_started), (True, once_started), None)
+    }
+
+
+@pytest.mark.parametrize("limit", [0.009, 0.01, 0.011])
+def test_a_frame_that_timed_out_may_be_sent_again(limit):
+    async def main():
+        async with mldev.Device() as device:
+            model = await device.deploy(adder(), state=STATE, timing=mldev.timing.Linear(0.01))
+            with model.session() as session:
+                try:
+                    async with asyncio.timeout(limit):
+                        return await total_after(session, 1)
+                except TimeoutError:
+                    return await total_after(session, 1)
+
+    assert mldev.simulate(main) == 1
+
+
 async def test_a_step_may_hold_several_batches(device):
     model = await device.deploy(stateful.running_total(), min_batches=2)
     x = np.float32([[1, 2], [3, 4]])
