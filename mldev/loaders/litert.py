@@ -12,14 +12,14 @@ from typing import Any
 
 import attrs
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from mldev.errors import MLDevError, ModelError
+from mldev.errors import ErrorCode, MLDevError, ModelError, OpError
 from mldev.graph import Graph
 from mldev.graph.function import Run
 from mldev.graph.rows import rows_are_independent
 from mldev.graph.state import Stepped
 from mldev.loaders.axes import Shape, doubled, has_free_rows, is_batched, pinned
+from mldev.loaders.interpreters import Interpreters, Subgraph
 from mldev.loaders.options import LiteRTOptions, parse_options
 from mldev.loaders.runtime import (
     blank_inputs,
@@ -33,13 +33,6 @@ from mldev.loaders.tflite.reader import ModelFile
 from mldev.loaders.tflite.translation import translate
 from mldev.tensor import Array, TensorInfo
 
-_RESOLVERS = {
-    "xnnpack": OpResolverType.AUTO,
-    "optimized": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    "reference": OpResolverType.BUILTIN_REF,
-}
-_RESOURCE_OPERATORS = {"VAR_HANDLE", "ASSIGN_VARIABLE"}
-_RANDOM_OPERATORS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
 _PLAUSIBLE_SIZE = 96
 """For a free height or length, whose placeholder of 1 may fit no window."""
 
@@ -55,11 +48,10 @@ def load(
         raise ModelError('LiteRT crashes on an SVDF whose state is int8; use backend="native"')
     allowed = list(map(file.allowed_shape, file.inputs))
     batched = is_batched(allowed) if batched is None else batched
-    stateful = file.has_variables() or bool(_RESOURCE_OPERATORS & file.all_operator_names())
     if settings.input_shapes is not None:
         shapes, whole = pinned(allowed, settings.input_shapes), False
     else:
-        whole = not batched or (has_free_rows(allowed) and not stateful and _may_mix_rows(file))
+        whole = not batched or (has_free_rows(allowed) and _may_mix_rows(file))
         shapes = (
             allowed
             if whole
@@ -81,7 +73,7 @@ def load(
         version=file.version(),
         backend="litert",
         independent_rows=batched and not whole,
-        state=_InterpreterState(runner, batched) if stateful else None,
+        state=_InterpreterState(runner, batched, whole) if runner.interpreters.have_state else None,
         input_aliases=file.input_aliases(),
         signatures=tuple(file.signatures),
     )
@@ -100,86 +92,30 @@ def _may_mix_rows(file: ModelFile) -> bool:
     return not rows_are_independent(one.network, two.network)
 
 
-class _Subgraph:
-    """An interpreter, which holds the state of one stream."""
-
-    def __init__(self, interpreter: Any, file: ModelFile) -> None:
-        self._interpreter = interpreter
-        self._inputs, self._outputs = file.inputs, file.outputs
-        self._shapes: list[Shape] | None = None
-
-    def allocate(self, shapes: list[Shape]) -> None:
-        self._shapes = None
-        for index, shape in zip(self._inputs, shapes, strict=True):
-            self._interpreter.resize_tensor_input(index, shape)
-        self._interpreter.allocate_tensors()
-        self._shapes = shapes
-
-    def invoke(self, *arrays: Array) -> list[Array]:
-        interpreter = self._interpreter
-        if (shapes := [array.shape for array in arrays]) != self._shapes:
-            self.allocate(shapes)
-        for index, array in zip(self._inputs, arrays, strict=True):
-            interpreter.set_tensor(index, array)
-        interpreter.invoke()
-        return list(map(interpreter.get_tensor, self._outputs))
-
-    def details(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self._interpreter.get_input_details(), self._interpreter.get_output_details()
-
-    def reset_variable_tensors(self) -> None:
-        self._interpreter.reset_all_variables()
-
-
-class _Signature:
-    """LiteRT reaches the other subgraphs only by name, and allocates them as it invokes them."""
-
-    def __init__(self, interpreter: Any, file: ModelFile) -> None:
-        self._runner = interpreter.get_signature_runner(file.signature)
-        self._inputs, self._outputs = (
-            file.signature_names("Inputs"),
-            file.signature_names("Outputs"),
-        )
-
-    def invoke(self, *arrays: Array) -> list[Array]:
-        results = self._runner(**dict(zip(self._inputs, arrays, strict=True)))
-        return [results[name] for name in self._outputs]
-
-    def details(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        inputs, outputs = self._runner.get_input_details(), self._runner.get_output_details()
-        return [inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs]
-
-
 class _Runner:
     """An interpreter is not thread-safe, so each engine's thread gets its own."""
 
     def __init__(
         self, data: bytes, file: ModelFile, options: LiteRTOptions, shapes: Sequence[Shape]
     ) -> None:
-        self._data, self._file, self._options = data, file, options
-        self._local = threading.local()
-        operators = file.all_operator_names()
-        self._resets = file.has_variables()
-        # LiteRT can reset only the main subgraph's variable tensors.
-        self._reusable = not operators & (_RESOURCE_OPERATORS | _RANDOM_OPERATORS) and (
-            file.is_main or not self._resets
-        )
+        self.interpreters, self._local = Interpreters(data, file, options), threading.local()
 
-        trial = self.new_interpreter()
+        trial = self.interpreters.new()
         inputs = [_info(one, shape) for one, shape in zip(trial.details()[0], shapes, strict=True)]
         self.inputs = file.named(inputs, "Inputs")
         is_static = all(info.is_static for info in inputs)
         # A free axis's placeholder of 1 may fit no window. But only this finds a missing kernel.
-        must_allocate = is_static or any(name.startswith("CUSTOM") for name in operators)
+        must_allocate = is_static or any(
+            name.startswith("CUSTOM") for name in file.all_operator_names()
+        )
         blank = blank_inputs(inputs)
-        if isinstance(trial, _Subgraph):
+        if isinstance(trial, Subgraph):
             with contextlib.nullcontext() if must_allocate else contextlib.suppress(RuntimeError):
                 trial.allocate([array.shape for array in blank])
         declared = list(map(file.allowed_shape, file.outputs))
         if not file.is_main or any(not shape or None in shape[1:] for shape in declared):
-            with contextlib.suppress(
-                RuntimeError, ValueError
-            ):  # A sound model may reject blank data.
+            # A sound model may reject blank data.
+            with contextlib.suppress(RuntimeError, ValueError):
                 trial.invoke(*blank)
         outputs = []
         for index, details in zip(file.outputs, trial.details()[1], strict=True):
@@ -189,24 +125,16 @@ class _Runner:
             outputs.append(_info(details, rows + free[1:]))
         self.outputs = file.named(outputs, "Outputs")
 
-    def new_interpreter(self) -> _Subgraph | _Signature:
-        interpreter = Interpreter(
-            model_content=self._data,
-            num_threads=self._options.threads,
-            experimental_op_resolver_type=_RESOLVERS[self._options.kernels],
-        )
-        return (_Subgraph if self._file.is_main else _Signature)(interpreter, self._file)
-
     def invoke(self, *arrays: Array) -> list[Array]:
         """From the initial state."""
-        # Taken out while in use: after a failure, or a sample that left state, it is dropped.
+        # Taken out while in use: after a failure it is dropped.
         slot = self._local.__dict__
         if (interpreter := slot.pop("interpreter", None)) is None:
-            interpreter = self.new_interpreter()
-        elif self._resets:
-            interpreter.reset_variable_tensors()
+            interpreter = self.interpreters.new()
+        else:
+            self.interpreters.restart(interpreter)
         outputs: list[Array] = interpreter.invoke(*arrays)
-        if self._reusable:
+        if self.interpreters.can_restart:
             slot["interpreter"] = interpreter
         return outputs
 
@@ -218,7 +146,7 @@ class _Runner:
     def _takes(self, shapes: Sequence[Shape]) -> bool:
         infos = [info.replace(shape=shape) for info, shape in zip(self.inputs, shapes, strict=True)]
         try:
-            self.new_interpreter().invoke(*blank_inputs(infos))
+            self.interpreters.new().invoke(*blank_inputs(infos))
         except (RuntimeError, ValueError):
             return False
         return True
@@ -230,22 +158,28 @@ class _InterpreterState:
 
     runner: _Runner
     batched: bool
+    whole: bool
     revocable: bool = False
 
     def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Stepped:
-        (run,) = states
-        run = run or self._new_run(groups)
-        return run(inputs, groups), [run]
+        (state,) = states
+        runner, run = state = state or (self.runner, self._new_run(groups))
+        if runner is not self.runner:
+            raise OpError(
+                ErrorCode.INVALID_INPUT,
+                "LiteRT cannot carry a state over to new params; session.reset() starts afresh",
+            )
+        return run(inputs, groups), [state]
 
     def _new_run(self, groups: int) -> Run:
-        runner = self.runner
-        turns = itertools.cycle([runner.new_interpreter() for _ in range(groups)])
+        runner, streams = self.runner, 1 if self.whole else groups
+        turns = itertools.cycle([runner.interpreters.new() for _ in range(streams)])
         return runtime_run(
             lambda *arrays: next(turns).invoke(*arrays),
             runner.inputs,
             runner.outputs,
             batched=self.batched,
-            whole=False,
+            whole=self.whole,
         )
 
 

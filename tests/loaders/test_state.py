@@ -6,12 +6,13 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from mldev.errors import ModelError
-from mldev.loaders import load_graph
+from mldev.errors import ModelError, OpError
+from mldev.loaders import interpreters, load_graph
 from support import stateful
 from support.tflite import (
     Op,
     Tensor,
+    add_signature,
     add_subgraph,
     assert_same,
     assert_streams_match,
@@ -176,6 +177,94 @@ def test_a_mapping_beside_the_files_own_state(backend):
         (result,), states = graph.state.step([ONES], 1, states)
         results.append(result[0, 0])
     assert (results, graph.state.revocable) == ([0, -6, -12], backend == "native")
+
+
+def sum_over_time():
+    """Its free axis 0 is time. For inputs above 0, it gives the sum of all rows so far."""
+    (a, open_a), (x, sums, y) = handle("a"), (Tensor((None, 2)) for _ in range(3))
+    old, new = Tensor((1, 2)), Tensor((1, 2))
+    main = [
+        *(open_a, Op("READ_VARIABLE", [a], [old])),
+        Op("CUMSUM", [x, constant(0, "int32")], [sums], "CumsumOptions"),
+        Op("ADD", [sums, old], [y], "AddOptions"),
+        Op("REDUCE_MAX", [y, constant([0], "int32")], [new], "ReducerOptions", keepDims=True),
+        Op("ASSIGN_VARIABLE", [a, new], []),
+    ]
+    return pack(with_initializer(main, [y], a=0 * ONES))
+
+
+def in_pieces(graph, x, cuts, axis):
+    """The result of one stream, of which each step is one op."""
+    states, results = [None], []
+    for piece in np.split(x, cuts, axis):
+        (result,), states = graph.state.step([piece], len(piece) if graph.batched else 1, states)
+        results.append(result)
+    return np.concatenate(results, axis)
+
+
+@pytest.mark.parametrize("backend", ["native", "litert"])
+def test_rows_that_share_a_state_go_in_one_call(backend):
+    graph, x = load_graph(sum_over_time(), backend), np.arange(12, dtype="f").reshape(6, 2)
+    assert not graph.independent_rows
+    for rows in x, x[:2], x:
+        assert_same(graph.run([rows], len(rows))[0], rows.cumsum(0))
+    assert_same(in_pieces(graph, x, 2, 0), x.cumsum(0))
+    assert_same(in_pieces(load_graph(graph, batched=False), x, [1, 4], 0), x.cumsum(0))
+
+
+def test_merged_steps_of_several_rows_keep_their_own_states():
+    graph, x = load_graph(sum_over_time()), np.arange(12, dtype="f").reshape(2, 3, 2)
+    _, states = graph.state.step([x.reshape(6, 2)], 6, [None, None])
+    (sums,), _ = graph.state.step([x.reshape(6, 2)], 6, states)
+    assert_same(sums.reshape(x.shape), x.cumsum(1) + x.sum(1, keepdims=True))
+
+
+def lstm_of_any_length():
+    """The layer, an input of 5 time steps, and their axis."""
+    rng = np.random.default_rng(1)
+    layer = stateful.lstm(rng, "float32")
+    axis, x = int(not layer.fields["timeMajor"]), layer.inputs[0]
+    values = rng.normal(size=[5 if at == axis else n for at, n in enumerate(x.shape)]).astype("f")
+    for tensor in x, *layer.outputs:
+        tensor.shape = [None if at == axis else n for at, n in enumerate(tensor.shape)]
+    return layer, values, axis
+
+
+@pytest.mark.parametrize("backend", ["native", "litert"])
+def test_a_stream_outlasts_a_change_of_length(backend):
+    layer, x, axis = lstm_of_any_length()
+    graph = load_graph(build(layer), backend, batched=False)
+    ((expected,),) = reference_stream(build(layer), [[x]])
+    assert_same(in_pieces(graph, x, [2], axis), expected, 1e-4)
+
+
+def test_litert_says_when_a_signature_would_lose_its_state():
+    layer, x, axis = lstm_of_any_length()
+    model = describe(Op("NEG", [Tensor((1, 2))], [Tensor((1, 2))]))
+    add_subgraph(model, layer)
+    add_signature(model, "listen", 1, ["x"], ["y"])
+    native, litert = (
+        load_graph(pack(model), backend, batched=False, signature="listen")
+        for backend in ("native", "litert")
+    )
+    assert_same(in_pieces(litert, x, 5, axis), in_pieces(native, x, [2], axis), 1e-4)
+    with pytest.raises(OpError, match="would clear this signature's state"):
+        in_pieces(litert, x, [2], axis)
+
+
+@pytest.mark.parametrize("kernels", ["xnnpack", "optimized", "reference"])
+def test_litert_starts_afresh_with_no_new_interpreter(kernels, monkeypatch):
+    graph = load_graph(stateful.running_total(), "litert", {"kernels": kernels}, state="reset")
+    graph.run([ONES], 1)
+    monkeypatch.delattr(interpreters.Interpreters, "new")
+    assert graph.run([np.ones((3, 2), "f")], 3)[0].tolist() == [[2, 2]] * 3
+
+
+def test_litert_never_goes_on_with_old_params():
+    old, new = (load_graph(stateful.running_total(start=n), "litert") for n in (1, 2))
+    _, states = old.state.step([ONES], 1, [None])
+    with pytest.raises(OpError, match=r"new params; session\.reset\(\)"):
+        old.with_params(new.params()).state.step([ONES], 1, states)
 
 
 def test_new_params_keep_the_state():

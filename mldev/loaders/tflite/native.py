@@ -80,7 +80,7 @@ class _Recipe:
 
     def _needs_whole_ops(self, file: ModelFile, one: Assembly, shapes: Sequence[Shape]) -> bool:
         """Whether the file takes more rows in one call, and they may then affect each other."""
-        if one.variables or not has_free_rows(list(map(file.allowed_shape, file.inputs))):
+        if not has_free_rows(list(map(file.allowed_shape, file.inputs))):
             return False
         try:
             two = self._assemble(file, doubled(shapes), resized=True)
@@ -130,4 +130,7 @@ class _ResizingState:
     revocable: bool = True
 
     def step(self, inputs: Sequence[Array], groups: int, states: Sequence[Any]) -> Any:
-        return self.fitted(inputs).state.step(inputs, groups, states)
+        """An op's rows share its state, so each op is one group of the fitted graph."""
+        ops = len(states)
+        first = inputs if ops == 1 else [array[: len(array) // ops] for array in inputs]
+        return self.fitted(first).state.step(inputs, ops, states)
