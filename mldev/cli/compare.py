@@ -124,8 +124,8 @@ def _print_conclusion(result: Comparison) -> None:
             f"  {found.count:,} of {found.total:,} elements differ, by up to {found.largest:g}. "
             f"At {list(found.first)}: expected {found.expected:g}, got {found.actual:g}."
         )
-        for finding in result.wrong_layers:
-            print_line(f"Wrong: {_layer(finding)}", "red")
+        for layer, finding in {_layer(one): one for one in result.wrong_layers}.items():
+            print_line(f"Wrong: {layer}", "red")  # Once, however many outputs it has.
             if finding.unchecked_layers:
                 unchecked = ", ".join(map(shortened, finding.unchecked_layers))
                 print_line(f"  or a layer before it that is not in the dump: {unchecked}")

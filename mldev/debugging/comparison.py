@@ -129,8 +129,7 @@ def compare(
         joined.update(zip(network.inputs, traced.inputs, strict=True))
         exact = {i: value.reshape(groups, *network.tensors[i].shape) for i, value in joined.items()}
         exact |= {index: value[np.newaxis] for index, value in network.constants.items()}
-        outputs = network.outputs[: len(graph.output_infos)]  # The others are its variables.
-        pairing = pair(network, outputs, entries, groups, dequantized)
+        pairing = pair(network, traced.outputs, entries, groups, dequantized)
         paired = pairing.by_tensor
         replay = partial(_Replay, network, exact, paired, steps, float_tolerance, dequantized)
         findings = tuple(replay(slice(None)).findings())

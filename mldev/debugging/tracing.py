@@ -25,11 +25,12 @@ _LONGEST_NAME_IN_KEY = 48
 
 @attrs.frozen(eq=False)
 class Trace:
-    """The samples' tensors, each joined on axis 0. `inputs` are the network's, state included."""
+    """The samples' tensors, each joined on axis 0. `inputs` include any state; `outputs` do not."""
 
     network: Network
     groups: int
     inputs: Sequence[Array]
+    outputs: Sequence[int]
     records: list[TraceRecord]
 
 
@@ -58,7 +59,8 @@ def trace_samples(graph: Graph, inputs: Sequence[Array]) -> Trace:
         attrs.evolve(steps[0], value=_joined([record.value for record in steps]))
         for steps in zip(*traces, strict=True)
     ]
-    return Trace(first.network, groups, list(map(_joined, zip(*given, strict=True))), records)
+    inputs = list(map(_joined, zip(*given, strict=True)))
+    return Trace(first.network, groups, inputs, first.outputs, records)
 
 
 def _one_by_one(graph: Graph, samples: Sequence[Sequence[Array]]) -> Iterator[NativeCall]:

@@ -34,6 +34,8 @@ class NativeCall:
 
     network: Network
     inputs: Sequence[Array]
+    outputs: Sequence[int]
+    """The indices of those outputs that are not state."""
     trace: Callable[[], list[TraceRecord]]
 
 
@@ -215,7 +217,8 @@ class Graph:
 
         def lower(inputs: Sequence[Array], groups: int, held: Any) -> NativeCall:
             whole, (inner,) = state.unfold(inputs, groups, [held])
-            return self.native_call(whole, groups, inner)
+            call = self.native_call(whole, groups, inner)
+            return attrs.evolve(call, outputs=state.shown(call.outputs))
 
         return attrs.evolve(
             self,
@@ -310,7 +313,8 @@ class _NativeRecipe:
             return [result.reshape(info.shape) for result, info in results]
 
         def lower(arrays: Sequence[Array], groups: int, state: None) -> NativeCall:
-            return NativeCall(network, arrays, functools.partial(runner.trace, arrays, groups))
+            trace = functools.partial(runner.trace, arrays, groups)
+            return NativeCall(network, arrays, network.outputs, trace)
 
         def rebuild(weights: Sequence[Array]) -> Graph:
             replaced = assembly.with_weights(dict(zip(numeric, weights, strict=True)))

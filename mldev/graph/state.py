@@ -1,7 +1,7 @@
 """What a model remembers from one step of a stream to the next."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -15,6 +15,8 @@ from mldev.tensor import Array, TensorInfo
 StateOption: TypeAlias = Literal["reset"] | Mapping[str, str] | None
 Stepped: TypeAlias = tuple[Sequence[Array], list[Any]]
 """A run's outputs, and the new state of each of its ops."""
+
+_Output = TypeVar("_Output")
 
 
 class GraphState(Protocol):
@@ -110,13 +112,13 @@ class TensorState:
             parts = [
                 self._cut(loop, outputs[loop.output], groups, len(kept)) for loop in self._loops
             ]
-            return self._shown(outputs), list(zip(*parts, moved, strict=True))
+            return self.shown(outputs), list(zip(*parts, moved, strict=True))
 
         return self._then(result, fold)
 
     def run(self, inputs: Sequence[Array], groups: int) -> Any:
         """Run every group from the initial state."""
-        return self._then(self._run(self.unfold(inputs, groups, [None])[0], groups), self._shown)
+        return self._then(self._run(self.unfold(inputs, groups, [None])[0], groups), self.shown)
 
     def unfold(
         self, inputs: Sequence[Array], groups: int, states: Sequence[Any]
@@ -132,6 +134,10 @@ class TensorState:
             whole.insert(loop.input, _joined(column))
         return whole, kept
 
+    def shown(self, outputs: Sequence[_Output]) -> list[_Output]:
+        """Those that are not state."""
+        return [one for at, one in enumerate(outputs) if at not in self._hidden_outputs]
+
     def _cut(self, loop: Feedback, value: Array, groups: int, nb_ops: int) -> list[Array]:
         expected = joined_shape(loop.info.shape, groups)
         if not fits(value.shape, expected):
@@ -142,9 +148,6 @@ class TensorState:
         if nb_ops == 1:
             return [value.copy()]
         return [part.copy() for part in value.reshape(nb_ops, -1, *value.shape[1:])]
-
-    def _shown(self, outputs: Sequence[Array]) -> list[Array]:
-        return [one for at, one in enumerate(outputs) if at not in self._hidden_outputs]
 
     def _then(self, result: Any, finish: Any) -> Any:
         async def awaited() -> Any:

@@ -129,6 +129,24 @@ def test_compare_names_the_first_step_and_layer_of_a_stream():
     assert wrong["findings"][-1]["verdict"] == "inherited"
 
 
+def test_compare_names_a_layer_once_for_all_its_outputs():
+    rng = np.random.default_rng(3)
+    layer = stateful.lstm(rng, "int8")
+    Path("lstm.tflite").write_bytes(build(layer))
+    np.save("frames.npy", [random_values(rng, layer.inputs[0]) for _ in range(3)])
+    mldev("trace lstm.tflite frames.npy --state keep -o t.npz")
+    assert mldev("compare lstm.tflite frames.npy t.npz --state reset").out.count("Wrong:") == 1
+
+
+def test_compare_does_not_take_mapped_state_for_the_output():
+    x, last, following, y = (Tensor((1, 2), name=name) for name in ("x", "last", "next", "y"))
+    ops = Op("ADD", [x, last], [following], "AddOptions"), Op("NEG", [following], [y])
+    Path("m.tflite").write_bytes(build(*ops, outputs=[following, y]))
+    np.savez("dump.npz", next=X.cumsum(0), result=np.zeros_like(X))
+    outcome = mldev("compare m.tflite x.npy dump.npz --state last=next --json")
+    assert (outcome.status, outcome.json["unchecked"]) == (1, ["result"])
+
+
 def test_info_and_signatures():
     info = mldev("info total.tflite --json").json
     assert (info["stateful"], [one["size"] for one in info["state"]]) == (True, [8])
