@@ -55,12 +55,12 @@ def profile(
     """Time a model file or a `Graph` on a real device, and return its timing table.
 
     The counts are `batches`, or else each one up to `max_batches` (past the first 32, eight for
-    each doubling). Each gets about `seconds`, or by default its share of 8 s or more. A time is
-    all that a run holds its engine for while `engines` are busy. The table also holds the order
-    of slow runs, what the host adds to an op, and whether runs can overlap. `inputs` are samples
-    joined on axis 0, one array per input, repeated as needed; the default is random data.
-    `progress` is called with each fraction of the work as it is done. Raises the `OpError` of a
-    run that fails. A model with state is timed as the steps of streams.
+    each doubling). Each gets about `seconds`, or by default its share of 8 s or more. A time runs
+    from sending a run's ops to having them back, with `engines` busy. The table also holds the
+    order of slow runs, how late the host wakes, and whether runs can overlap. `inputs` are
+    samples joined on axis 0, one array per input, repeated as needed;
+    the default is random data. `progress` is called with each fraction of the work as it is done.
+    Raises the `OpError` of a run that fails. A model with state is timed as the steps of streams.
     """
     as_seconds(0 if seconds is None else seconds, "seconds")
     whole_number("engines", engines)
@@ -195,13 +195,12 @@ class _Trial:
                 await _run(queue_pair, model, inputs[count])
             for _ in range(_RUNS_A_TURN):
                 began = due = time.perf_counter()
-                if rests := not is_full and self._rng.random() < _SHARE_FROM_IDLE:
+                if not is_full and self._rng.random() < _SHARE_FROM_IDLE:
                     due += min(last[count], _MAX_PAUSE) * self._rng.expovariate(1)
                     await asyncio.sleep(due - time.perf_counter())
+                    self.host.append(max(0.0, time.perf_counter() - due))
                 last[count] = seconds = await _run(queue_pair, model, inputs[count])
                 ended, done = time.perf_counter(), self._done(count)
-                if rests and len(inputs[count]) == len(inputs[counts[0]]):
-                    self.host.append(max(0.0, ended - due - seconds))
                 self.times[count].append(seconds)
                 self._order.append((count, seconds))
                 self._spent[count] += ended - began
@@ -221,11 +220,16 @@ def _inputs_of_ops(graph: Graph, samples: list[Array], groups: int, all_groups: 
 
 
 async def _run(queue_pair: QueuePair, model: Model, inputs: list[list[Array]]) -> float:
-    """Send one run's ops, wait for them, and return how long they held the engine."""
+    """Send one run's ops, wait for them, and return how long that took.
+
+    Sending and collecting count too: they take turns with a short run on one thread, and contend
+    with a long one, so the next run has to wait for them.
+    """
+    began = time.perf_counter()
     ops = [Op(model, *arrays, copy=False) for arrays in inputs]
     await queue_pair.enqueue_burst(ops)
     while queue_pair.in_flight:
         for op in await queue_pair.dequeue_burst(len(ops)):
             if op.error is not None:
                 raise op.error
-    return (ops[-1].completed_at or 0.0) - (ops[0].started_at or 0.0)
+    return time.perf_counter() - began
