@@ -48,8 +48,10 @@ class Child:
                 self._channel = Channel(ours, memory, borrows=False)
                 stack.callback(self._channel.close)
                 arguments = Channel(theirs, memory, borrows=True), stack.enter_context(lifeline())
-                self._process = LokyProcess(target=_serve, args=arguments, daemon=True)
-                self._process.start()
+                # `start()` refuses a daemonic parent, such as a web server's worker, for fear of
+                # orphans. It also lets multiprocessing reap and end the child behind our back.
+                process = LokyProcess(target=_serve, args=arguments, daemon=False)
+                self._process = process._Popen(process)
             self._held = stack.pop_all()
         return self
 
@@ -71,7 +73,7 @@ class Child:
 
     def wait(self) -> str:
         """On the thread of its block: wait until it has ended, and say how."""
-        self._process.join()
+        self._process.wait()
         self._ended.set()
         return self._how_it_ended()
 
@@ -108,7 +110,7 @@ class Child:
         return self._channel
 
     def _how_it_ended(self) -> str:
-        code = self._process.exitcode if self._ended.is_set() else None
+        code = self._process.returncode if self._ended.is_set() else None
         if code is None:
             return "stopped answering"
         if self._given_up and code == -_KILL:
@@ -122,7 +124,6 @@ class Child:
 def _serve(channel: Channel, line: Connection) -> None:
     exit_with_starting_thread()
     exit_when_cut(line)
-    multiprocessing.current_process().daemon = False  # The model may start processes of its own.
     with contextlib.suppress(EOFError, ConnectionError):
         if resident := _load(channel.pipe):
             while True:

@@ -1,6 +1,7 @@
 """A model's child processes. Each has a thread, which starts it again whenever it ends."""
 
 import logging
+import os
 import threading
 from collections import deque
 from concurrent.futures import CancelledError, Future
@@ -36,7 +37,7 @@ class Pool:
     """
 
     def __init__(self, image: bytes, *, packed: bool, is_maker: bool) -> None:
-        self._name = ""
+        self._name, self._parent = "", os.getpid()
         self.outline: Outline | None = None
         self._image, self._packed, self._is_maker = image, packed, is_maker
         self._changed, self._making = threading.Condition(), threading.Lock()
@@ -46,6 +47,8 @@ class Pool:
 
     def resize(self, count: int) -> None:
         """It waits for no child to start or to end."""
+        if os.getpid() != self._parent:  # A fork that exits must leave them to their parent.
+            return
         with self._changed:
             for place in self._places[count:]:
                 place.dismissed = True

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import pickle
+import sys
 import threading
 import time
 import traceback
@@ -61,6 +62,9 @@ def image_of(graph: Graph) -> bytes:
 
 
 def pickled(model: object, label: str) -> bytes:
+    if (script := sys.modules["__main__"]).__name__ != "__main__":
+        # multiprocessing has renamed it in a spawned process, and no worker can import that name.
+        cloudpickle.register_pickle_by_value(script)
     try:
         image: bytes = cloudpickle.dumps(model)
     except Exception as error:

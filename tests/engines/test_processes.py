@@ -421,3 +421,59 @@ def test_no_child_outlives_its_parent(killed):
         # The children hold the other ends of these pipes, for as long as they live.
         _, errors = parent.communicate(timeout=60)
     assert b"Traceback" not in errors
+
+
+def run_script(folder, text):
+    (script := folder / "script.py").write_text(text)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=60
+    )
+    return done.stdout, done.stderr
+
+
+WEB_WORKER = """
+import asyncio, dataclasses, multiprocessing, mldev
+
+@dataclasses.dataclass
+class Box:
+    value: int
+
+@mldev.batch(executor="process")
+def double(boxes):
+    return [Box(2 * box.value) for box in boxes]
+
+def work():
+    print(asyncio.run(double(Box(2))) == Box(4))
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=work, daemon=True)
+    worker.start()
+    worker.join()
+"""
+
+
+def test_the_parent_may_be_a_spawned_daemon(tmp_path):
+    assert run_script(tmp_path, WEB_WORKER) == ("True\n", "")
+
+
+FORKING = """
+import asyncio, atexit, os, warnings, mldev
+from support.processes import call_in, caller, children
+
+warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
+loop, device = asyncio.new_event_loop(), mldev.Device()
+model = loop.run_until_complete(device.deploy(caller(), executor="process"))
+first = children()
+if not os.fork():
+    atexit._run_exitfuncs()
+    os._exit(0)
+os.wait()
+loop.run_until_complete(device.start())
+print({loop.run_until_complete(call_in(model, os.getpid))} == first)
+loop.run_until_complete(device.stop())
+"""
+
+
+def test_a_fork_that_exits_leaves_the_children_alone(tmp_path):
+    assert run_script(tmp_path, FORKING) == ("True\n", "")
