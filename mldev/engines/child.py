@@ -7,6 +7,8 @@ import pickle
 import signal
 import sys
 import threading
+import time
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Self
 
@@ -16,6 +18,7 @@ import cloudpickle
 from mldev.engines.channel import Channel, Parts, new_shared_memory, put_together, take_apart
 from mldev.engines.orphans import exit_when_cut, exit_with_starting_thread, lifeline
 from mldev.engines.outline import Outline
+from mldev.engines.patience import Patience, alarm
 from mldev.engines.program import Program
 from mldev.engines.resident import Resident, sendable
 from mldev.errors import MLDevError
@@ -34,7 +37,7 @@ class Child:
     """It lives within a `with` block, whose thread must outlast it. Other threads may use it."""
 
     def __init__(self) -> None:
-        self._given_up = False
+        self._given_up, self._is_new = False, True
         self._ended, self._in_use = threading.Event(), threading.Lock()
 
     def __enter__(self) -> Self:
@@ -88,8 +91,22 @@ class Child:
             raise reply
         return reply
 
-    def compute(self, job: Parts) -> Parts | None:
-        """The reply, or None if it was dead before it began. Raises `ProcessDied`."""
+    def compute(self, job: Parts, wanted: Future[None], patience: Patience) -> Parts | None:
+        """The reply, or None if it was dead before it began. Raises `ProcessDied`.
+
+        Once `wanted` is cancelled, it is killed at the end of `patience`.
+        """
+        is_first, self._is_new = self._is_new, False
+        began, reply = time.perf_counter(), None
+        try:
+            with alarm(wanted, began + patience.limit(is_first=is_first), self.kill):
+                reply = self._exchange(job)
+        finally:
+            seconds = time.perf_counter() - began
+            patience.note_run(seconds, is_first=is_first, finished=reply is not None)
+        return reply
+
+    def _exchange(self, job: Parts) -> Parts | None:
         began = False
         with self._in_use, contextlib.suppress(EOFError, OSError):
             if not self._ended.is_set():

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections import deque
 from concurrent.futures import CancelledError, Future
 from errno import EINVAL
@@ -11,8 +12,9 @@ import attrs
 
 from mldev.core.job import Job
 from mldev.engines.channel import put_together, take_apart
-from mldev.engines.child import Child
+from mldev.engines.child import Child, ProcessDied
 from mldev.engines.outline import Outline
+from mldev.engines.patience import Patience
 from mldev.engines.program import Outcome
 from mldev.errors import StateError
 
@@ -44,6 +46,7 @@ class Pool:
         self._places: list[_Place] = []
         self._ready: deque[_Place] = deque()
         self._keepers: list[threading.Thread] = []
+        self._patience = Patience()
 
     def resize(self, count: int) -> None:
         """It waits for no child to start or to end."""
@@ -88,30 +91,27 @@ class Pool:
                 raise failure
 
     def compute(self, job: Job, wanted: Future[None]) -> Outcome:
-        """Cancelling `wanted` kills the child that computes the job, but not one that loads."""
-        taken: list[Child] = []
-
-        def abandon(_: object) -> None:
-            with self._changed:
-                for child in taken:
-                    child.kill()
-                self._changed.notify_all()
-
-        wanted.add_done_callback(abandon)
-        parts, reply = take_apart(job), None
-        while reply is None:
+        """Cancelling `wanted` kills a child that hangs on the job, but not one that loads."""
+        wanted.add_done_callback(self._wake)
+        parts = take_apart(job)
+        # All children may have died while idle. If a new one does too, the job is too much for it.
+        for _ in range(len(self._places) + 2):
             with self._changed:
                 place, child = self._take(wanted)
-                taken.append(child)
             try:
-                reply = child.compute(parts)
+                reply = child.compute(parts, wanted, self._patience)
             finally:
                 with self._changed:
-                    taken.clear()
                     if child.usable:
                         self._offer(place)
-        outcome: Outcome = put_together(reply)
-        return outcome
+            if reply is not None:
+                outcome: Outcome = put_together(reply)
+                return outcome
+        raise ProcessDied("its process keeps ending before it has received the run")
+
+    def _wake(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _take(self, wanted: Future[None]) -> tuple[_Place, Child]:
         """Children that did not load get another try. The job fails only if none can serve it."""
@@ -159,8 +159,10 @@ class Pool:
             if place.dismissed:
                 return
             place.child = child
+        began = time.perf_counter()
         self._load(child)
         with self._changed:
+            self._patience.note_load(time.perf_counter() - began)
             self._offer(place)
         ending = child.wait()
         with self._changed:

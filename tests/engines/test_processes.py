@@ -133,6 +133,50 @@ async def test_a_run_is_killed_only_when_all_its_ops_have_ended(device, tmp_path
     assert (await stayer)[0][0] in before
 
 
+async def test_a_caller_that_leaves_a_usual_run_costs_no_restart(device, tmp_path):
+    def work(items):
+        (tmp_path / "running").touch()
+        time.sleep(items[0])
+        return [os.getpid()]
+
+    model = await device.deploy(item_graph(work), executor="process")
+    first = await model.infer([1])
+    (tmp_path / "running").unlink()
+    leaver = asyncio.create_task(model.infer([0.2]))
+    await until((tmp_path / "running").exists)
+    leaver.cancel()
+    assert await model.infer([0]) == first
+
+
+async def test_a_first_call_that_outlasts_every_timeout_gets_through(device):
+    weights = []
+
+    def lazy(items):
+        if not weights:
+            time.sleep(0.4)
+            weights.append(1)
+        return weights
+
+    model = await device.deploy(item_graph(lazy), executor="process")
+    async with asyncio.timeout(60):
+        while not model.stats().succeeded:
+            with contextlib.suppress(OpError):
+                await model.infer([0], timeout=0.25)
+    assert model.stats().failed[ErrorCode.TIMEOUT]
+
+
+async def test_a_run_that_no_child_can_receive_fails(device):
+    def run_out_of_memory_on_large_messages():
+        mldev.engines.channel.SharedMemory.view = lambda *_: os._exit(1)
+        return list
+
+    graph = item_graph(processes.Loader(run_out_of_memory_on_large_messages, ()))
+    model = await device.deploy(graph, executor="process")
+    with pytest.raises(OpError, match="keeps ending before it has received the run"):
+        await model.infer([bytes(1 << 20)], timeout=60)
+    assert await model.infer([1]) == (1,)
+
+
 async def test_errors_and_what_cannot_cross_fail_only_their_op(device):
     model = await device.deploy(caller(), executor="process", merge=True)
     calls = [
