@@ -1,9 +1,11 @@
 """The models that the worker of an executor keeps for its clients, and when it lets them go."""
 
+import enum
 import os
 import pickle
 import threading
 import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 
 import attrs
@@ -49,6 +51,7 @@ class Roster:
 
 
 ROSTER = Roster()
+NO_JOB = b""
 
 
 @attrs.frozen(repr=False)
@@ -58,13 +61,40 @@ class Visit:
     packed: bool
     image: bytes | None
     job: bytes | None
-    """None only loads the model."""
+    """None has the model loaded in the background, and `NO_JOB` waits for that."""
 
 
-@attrs.define
+class Readiness(enum.Enum):
+    LACKING = enum.auto()
+    LOADING = enum.auto()
+    READY = enum.auto()
+
+
 class _Room:
-    resident: Resident | None = None
-    loading: threading.Lock = attrs.Factory(threading.Lock)
+    def __init__(self) -> None:
+        self._resident: Resident | None = None
+        self._loading = threading.Lock()
+        self._preparation: Future[object] | None = None
+
+    def resident(self, visit: Visit) -> Resident | None:
+        with self._loading:
+            if self._resident is None and visit.image is not None:
+                self._resident = Resident(Program(pickle.loads(visit.image), packed=visit.packed))
+        return self._resident
+
+    def prepare(self, visit: Visit) -> Readiness:
+        """It loads on a thread of its own, so that the worker stays free for other models' runs."""
+        if self._resident is not None:
+            return Readiness.READY
+        if self._preparation is None:
+            if visit.image is None:
+                return Readiness.LACKING
+            loader = ThreadPoolExecutor(1, "mldev-loader")
+            self._preparation = loader.submit(self.resident, visit)
+            loader.shutdown(wait=False)
+        if self._preparation.done():
+            self._preparation.result()
+        return Readiness.LOADING
 
 
 _rooms: dict[tuple[tuple[str, int], int], _Room] = {}
@@ -77,16 +107,15 @@ def evict(notice: Notice) -> None:
 
 
 def receive(visit: Visit) -> bytes:
-    """The pickle of the job's outcome, or of None if the model is not here."""
+    """The pickle of the job's outcome, or of a `Readiness` if there is no job or no model here."""
     evict(visit.notice)
     room = _rooms.setdefault((visit.notice.client, visit.model), _Room())
-    reply: object = None
+    reply: object = Readiness.LACKING
     try:
-        with room.loading:
-            if room.resident is None and visit.image is not None:
-                room.resident = Resident(Program(pickle.loads(visit.image), packed=visit.packed))
-        if room.resident is not None and visit.job is not None:
-            reply = room.resident.compute(pickle.loads(visit.job))
+        if visit.job is None:
+            reply = room.prepare(visit)
+        elif resident := room.resident(visit):
+            reply = resident.compute(pickle.loads(visit.job)) if visit.job else Readiness.READY
     except Exception as error:
         reply = error
     pickled: bytes = sendable(reply, cloudpickle.dumps)

@@ -77,11 +77,12 @@ class Placement:
             image = await off_loop(self.clock, partial(image_of, graph))
             if isinstance(executor, Executor) and not self.clock.virtual:
                 engine = ExecutorEngine(executor, image, self.packed, self.threads)
+                engine.resize(self.engines)
                 wanted = Future[None]()
                 stack.enter_context(self.guard(engine))
                 stack.callback(wanted.cancel)
                 with _loading_elsewhere(repr(graph.name)):
-                    await off_loop(self.clock, partial(engine.load_in_a_worker, wanted))
+                    await off_loop(self.clock, partial(engine.load_in_workers, wanted))
                 return engine
         return local_engine(program, self.clock, self.threads)
 

@@ -1,25 +1,33 @@
 """The engines that compute elsewhere. A thread sees each job there and back."""
 
 import contextlib
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from errno import EINVAL
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from mldev.core.job import Job
 from mldev.engines import guests
 from mldev.engines.base import Interrupt, Order, Wait
+from mldev.engines.guests import Readiness
 from mldev.engines.pool import Pool
 from mldev.engines.program import Outcome, Program
 from mldev.engines.resident import Resident
 from mldev.engines.threads import Threads
-from mldev.errors import MLDevError
+from mldev.errors import MLDevError, StateError
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _CHECK_SECONDS = 0.25
+_LOADING_SECONDS = 0.02
+_OFFERS, _QUIET_ROUNDS = 3, 3
 _SMALL_IMAGE_BYTES = 16 << 10  # Cheaper to send with every job than to be asked for.
 
 
@@ -80,8 +88,7 @@ class ThreadPoolEngine(_RemoteEngine):
         """The executor is the user's."""
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:
-        outcome: Outcome = _call(self._executor, wanted, self._resident.compute, job)
-        return outcome
+        return _map(self._executor, wanted, self._resident.compute, [job])[0]
 
 
 class ExecutorEngine(_RemoteEngine):
@@ -93,10 +100,41 @@ class ExecutorEngine(_RemoteEngine):
         self._serial = guests.ROSTER.enrol()
         self._strike_off = weakref.finalize(self, guests.ROSTER.strike_off, self._serial)
 
-    def load_in_a_worker(self, wanted: Future[None]) -> None:
-        """Raises what kept the worker from loading the model."""
-        if isinstance(failure := self._ask(None, self._image, wanted), Exception):
-            raise failure
+    def load_in_workers(self, wanted: Future[None]) -> None:
+        """Raises what kept a worker from loading the model.
+
+        An executor does not let us choose a worker, so one may be missed until its first job.
+        """
+        found = self._offer(1, wanted)  # One first, in case the model crashes its worker.
+        if Readiness.READY not in found:  # Lost or not found again. Waiting for it tells which.
+            self._look_in([self._image], wanted, guests.NO_JOB)
+        for _ in range(_OFFERS):
+            if Readiness.LACKING in found:
+                found = self._offer(self._engines, wanted)
+
+    def _offer(self, copies: int, wanted: Future[None]) -> set[Readiness]:
+        """Send the model, and look in on the workers until none is found loading it."""
+        found = self._look_in([self._image] * copies, wanted)
+        quiet_rounds = 0
+        while quiet_rounds < _QUIET_ROUNDS:
+            latest = self._look_in([None] * self._engines, wanted)
+            if Readiness.LOADING in latest:
+                found, quiet_rounds = set(), 0
+                time.sleep(_LOADING_SECONDS)
+            else:
+                found, quiet_rounds = found | latest, quiet_rounds + 1
+        return found
+
+    def _look_in(
+        self, images: Sequence[bytes | None], wanted: Future[None], job: bytes | None = None
+    ) -> set[Readiness]:
+        if not self._strike_off.alive:  # Also after a load that was cancelled.
+            raise StateError("cannot load: the device was closed", errno=EINVAL)
+        replies = self._ask(job, images, wanted)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return set(replies)
 
     def close(self) -> Wait:
         self._strike_off()
@@ -110,32 +148,40 @@ class ExecutorEngine(_RemoteEngine):
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:
         work, is_small = cloudpickle.dumps(job), len(self._image) < _SMALL_IMAGE_BYTES
-        outcome: Outcome | None = None if is_small else self._ask(work, None, wanted)
-        if outcome is None:
-            outcome = self._ask(work, self._image, wanted)
+        (reply,) = self._ask(work, [self._image if is_small else None], wanted)
+        if reply is Readiness.LACKING:
+            (reply,) = self._ask(work, [self._image], wanted)
+        outcome: Outcome = reply
         return outcome
 
-    def _ask(self, job: bytes | None, image: bytes | None, wanted: Future[None]) -> Any:
-        visit = guests.Visit(guests.ROSTER.notice(), self._serial, self._packed, image, job)
-        return cloudpickle.loads(_call(self._executor, wanted, guests.receive, visit))
+    def _ask(
+        self, job: bytes | None, images: Sequence[bytes | None], wanted: Future[None]
+    ) -> list[Any]:
+        visits = [
+            guests.Visit(guests.ROSTER.notice(), self._serial, self._packed, image, job)
+            for image in images
+        ]
+        return list(map(cloudpickle.loads, _map(self._executor, wanted, guests.receive, visits)))
 
 
-def _call(
-    executor: Executor, wanted: Future[None], function: Callable[[Any], Any], argument: object
-) -> Any:
-    """Cancelling `wanted` withdraws the call, if the executor can."""
+def _map(
+    executor: Executor, wanted: Future[None], function: Callable[[T], R], arguments: Sequence[T]
+) -> list[R]:
+    """Cancelling `wanted` withdraws the calls, if the executor can."""
     name, done = type(executor).__name__, SimpleQueue[object]()
     try:
-        future = executor.submit(function, argument)
-        for either in future, wanted:
-            either.add_done_callback(done.put)
-        while not future.done():
+        futures = [executor.submit(function, argument) for argument in arguments]
+        wanted.add_done_callback(done.put)
+        for future in futures:
+            future.add_done_callback(done.put)
+        while not all(future.done() for future in futures):
             if _has_no_scheduler(executor):
                 raise CancelledError
             with contextlib.suppress(Empty):
                 if done.get(timeout=_CHECK_SECONDS) is wanted:
-                    future.cancel()
-        return future.result()
+                    for future in futures:
+                        future.cancel()
+        return [future.result() for future in futures]
     except Exception as error:
         if _has_no_scheduler(executor):
             raise MLDevError(f"its {name} has lost its scheduler, or was closed") from None
@@ -147,5 +193,8 @@ def _call(
 
 
 def _has_no_scheduler(executor: Executor) -> bool:
-    """Dask never ends a future that was submitted while its client closed."""
+    """Dask never ends a future that was submitted while its client closed.
+
+    Its executor has no public way to its client, nor any to ask this without blocking.
+    """
     return getattr(getattr(executor, "_client", None), "status", None) == "closed"

@@ -21,7 +21,8 @@ from support.processes import call_in, caller, heavy, item_graph, troublemaker, 
 from support.stateful import running_total
 
 distributed = pytest.importorskip("distributed")
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 100}
+# With no dashboard address, the scheduler still serves HTTP on a fixed port.
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,28 @@ async def test_workers_free_the_versions_that_were_replaced(device, process_pool
     assert await call_in(model, count_graphs) == first
 
 
+async def test_all_workers_load_a_new_version_while_they_run_the_old_one(client, tmp_path):
+    def load():
+        (tmp_path / f"{os.getpid()}.loading").touch()
+        while not (tmp_path / f"{os.getpid()}.go").exists():
+            time.sleep(0.005)
+        return lambda items: ["new"]
+
+    def loading():
+        return [path for path in tmp_path.glob("*.loading") if not path.with_suffix(".go").exists()]
+
+    async with mldev.Device(engines=4) as device:
+        model = await device.deploy(item_graph(lambda _: ["old"]), executor=client.get_executor())
+        replacing = asyncio.create_task(model.replace(item_graph(processes.Loader(load, ()))))
+        for _ in range(2):
+            await until(loading)
+            calls = [model.infer([0], timeout=30) for _ in range(8)]
+            assert await asyncio.gather(*calls) == [("old",)] * 8
+            loading()[0].with_suffix(".go").touch()
+        await replacing
+        assert await model.infer([0]) == ("new",)
+
+
 async def test_what_a_worker_cannot_load_is_refused(device, executor):
     lock = threading.Lock()
     with pytest.raises(ModelError, match="cannot be pickled"):
@@ -97,6 +120,21 @@ async def test_what_a_worker_cannot_load_is_refused(device, executor):
     missing = graph_of(processes.Loader(__import__, ("only_on_the_client",)))
     with pytest.raises(ModelError, match="No module named 'only_on_the_client'"):
         await device.load(missing, executor=executor)
+
+
+async def test_a_load_that_hangs_ends_with_its_device(client, tmp_path):
+    def load():
+        (tmp_path / "loading").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.005)
+
+    async with mldev.Device() as device:
+        graph = graph_of(processes.Loader(load, ()))
+        loading = asyncio.create_task(device.load(graph, executor=client.get_executor()))
+        await until((tmp_path / "loading").exists)
+    with pytest.raises(mldev.StateError, match="closed"):
+        await loading
+    (tmp_path / "go").touch()
 
 
 async def test_a_client_is_no_executor(device, client):
