@@ -75,7 +75,8 @@ def _wrapper_name(function: Any) -> str | None:
     """
     with contextlib.suppress(AttributeError, ImportError, ValueError):
         name = f"{function.__module__}:{function.__qualname__}"
-        if function.__module__ != "__main__" and pkgutil.resolve_name(name).__wrapped__ is function:
+        is_of_script = function.__module__ in ("__main__", "__mp_main__")
+        if not is_of_script and pkgutil.resolve_name(name).__wrapped__ is function:
             return name
     return None
 
