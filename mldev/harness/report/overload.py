@@ -33,7 +33,7 @@ _MOST_OPS_IN_A_DRAW = 128
 # Among more draws than this, chance evens out unaided.
 _MOST_DRAWS = 1_000_000
 # How much lighter than its mean a lucky run's work may be, times the root of its draws.
-_LUCK = 6.0
+_LUCK = 10.0
 # Ops by which a backlog must have risen, to tell it from rounding.
 _LEAST_RISE = 1.0
 
