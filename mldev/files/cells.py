@@ -45,6 +45,11 @@ def words(heading: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", spaced.replace("/", " per ").replace("%", " pct ")))
 
 
+def same_heading(one: str, other: str) -> bool:
+    """Whatever the case and punctuation. "INPUTTOKENS" no longer shows where its words part."""
+    return words(one).replace(" ", "") == words(other).replace(" ", "")
+
+
 def unit_in(heading: str) -> str | None:
     """The unit of time that a heading names, other than that of a rate."""
     text = words(heading)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeAlias
 
 from mldev.errors import ValidationError
-from mldev.files.cells import Column, is_data, unit_in, words
+from mldev.files.cells import Column, is_data, same_heading, unit_in, words
 
 MAX_LINE = 8 << 20
 MAX_COLUMNS = 4096
@@ -95,7 +95,7 @@ class TableReader:
     def find(self, heading: str) -> list[int]:
         """The columns with this heading, whatever its case and punctuation."""
         exact = [index for index, each in enumerate(self.headings) if each == heading]
-        return exact or [i for i, each in enumerate(self.headings) if words(each) == words(heading)]
+        return exact or [i for i, each in enumerate(self.headings) if same_heading(each, heading)]
 
     def columns(self, indices: Iterable[int], size: int) -> Iterator[dict[int, Column]]:
         """Yield these columns of `size` rows at a time."""

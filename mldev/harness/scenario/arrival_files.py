@@ -16,7 +16,7 @@ import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.cells import NS_PER_UNIT, Column, Numbers, folded, unit_in, words
+from mldev.files.cells import NS_PER_UNIT, Column, Numbers, folded, same_heading, unit_in, words
 from mldev.files.tables import TableReader, open_text
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
@@ -118,7 +118,7 @@ class ArrivalFile:
 
     def _is_time_heading(self, heading: str) -> bool:
         if isinstance(self.column, str):
-            return words(heading) == words(self.column)
+            return same_heading(heading, self.column)
         found = {word for word in words(heading).split() if unit_in(word) is None}
         if found == {"request", "time"}:  # In nginx's logs, it is how long the request took.
             return False

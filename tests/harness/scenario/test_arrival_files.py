@@ -59,6 +59,12 @@ def test_files_as_people_save_them(tmp_path, text):
     assert read(tmp_path, text) == [0, 0.25, 1.5]
 
 
+def test_a_heading_is_found_in_any_case(tmp_path):
+    text = "SENTAT,inputtokens\n0.5,7\n1,8\n"
+    log = replay(tmp_path, text, column="SentAt", length_column="InputTokens")
+    assert log == harness.Replay([0, 0.5], lengths=[7, 8])
+
+
 def test_options(tmp_path):
     table = "sent,done\n2,5.5\n3,9.5\n"
     assert read(tmp_path, table, column="Done") == read(tmp_path, table, column=2) == [0, 4]
