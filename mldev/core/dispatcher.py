@@ -187,6 +187,8 @@ class Dispatcher:
         began: int = marks[0]
         took: int = marks[-1] - began
         run.took += took
+        if len(ops) < run.nb_ops:  # The tries that raised took time too.
+            run.took = max(run.took, now - run.started)
         for index in range(len(ops)):
             op = ops[index]
             if op._line is not run:
@@ -332,7 +334,7 @@ class Dispatcher:
                 run.leave()
                 self._unclaim(run, False)
                 self._vacate(run, now)
-                run.nb_ops = 0
+                run.nb_ops, run.due = 0, run.started  # Its modelled end never comes.
             if free_hung and engine.hung:
                 engine.hung = False
                 self._engines.free(engine)

@@ -9,6 +9,7 @@ import pytest
 import mldev
 from mldev import Device, DeviceState, ModelState, OpError, StateError
 from mldev.faults import Crash, InjectedCrash
+from mldev.timing import Linear
 from support.functions import Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle, users
 
 OK, BUSY, GONE = None, errno.EBUSY, errno.EINVAL
@@ -358,3 +359,23 @@ def test_a_reset_recovers_from_a_thread_that_could_not_start(monkeypatch):
             return await model.infer(sample(1))
 
     assert asyncio.run(main())[0][0, 0] == 2
+
+
+@pytest.mark.mldev_virtual
+@pytest.mark.parametrize("cleaning_up", [1, 9.03125])
+async def test_the_run_after_a_reset_starts_when_the_abandoned_call_returns(cleaning_up):
+    async def double(rows):
+        try:
+            await asyncio.sleep(100 * float(rows[0, 0]))
+        except asyncio.CancelledError:
+            await asyncio.sleep(cleaning_up)
+        return rows * 2
+
+    async with Device(timing=Linear(10.0)) as device:
+        model, qp = await device.deploy(graph_of(double)), device.queue_pairs[0]
+        await qp.enqueue_burst(ops_of(model, [1]))
+        await asyncio.sleep(1)
+        await device.reset()
+        await qp.dequeue_burst(1)
+        (op,) = await run_all(qp, ops_of(model, [0]))
+    assert (op.started_at, op.completed_at) == (1 + cleaning_up, 11 + cleaning_up)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mldev import Device, Op, OpError, QueueFull, SpinError, TensorInfo
+from mldev.timing import Linear
 from support.functions import Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle, users
 
 
@@ -240,3 +241,17 @@ async def test_a_cancellation_at_any_turn_reaches_only_its_own_caller(device, ho
     first, second, third = await asyncio.gather(*callers, return_exceptions=True)
     assert (first, third) == (None, None)
     assert isinstance(second, asyncio.CancelledError) if how == "task" else scope.cancelled_caught
+
+
+@pytest.mark.mldev_virtual
+async def test_a_halved_run_ends_no_earlier_than_its_failed_try():
+    async def only_alone(rows):
+        if len(rows) > 1:
+            await asyncio.sleep(1.02)
+            raise MemoryError
+        return rows * 2
+
+    async with Device(timing=Linear(1.0)) as device:
+        model = await device.deploy(graph_of(only_alone), merge=True)
+        ops = await run_all(device.queue_pairs[0], ops_of(model, [1, 2]))
+    assert [(op.error, op.completed_at) for op in ops] == [(None, 1.02)] * 2
