@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from contextvars import Context, ContextVar
+from contextvars import Context
 from typing import Any, Self
 
 from mldev.core.job import Job
@@ -14,9 +14,6 @@ from mldev.device.waiters import Waiters, resolve
 from mldev.engines.base import Interrupt
 from mldev.engines.program import Outcome
 
-current_lease: ContextVar["Lease | None"] = ContextVar("mldev.lease", default=None)
-"""That of the run whose function the present code is a part of."""
-
 
 class Lease:
     """Leaving it releases the run, or if a call is still under way, that call's return does.
@@ -25,16 +22,16 @@ class Lease:
     """
 
     __slots__ = (
-        *("_arrived", "_borrowers", "_deployment", "_in_call", "_interrupt", "_left", "_outcome"),
-        *("_returning", "_warning", "_run", "driver", "engine", "engine_index"),
+        *("_arrived", "_borrowers", "_deployment", "_driver", "_interrupt", "_left", "_outcome"),
+        *("_returning", "_run", "_warning", "engine", "engine_index", "in_call"),
     )
 
     def __init__(self, driver: Driver, run: Run) -> None:
-        self.driver, self._run = driver, run
+        self._driver, self._run = driver, run
         self.engine_index: int = run.engine.index
         self._deployment = driver.deployments[run.model] if run.size else None
         self.engine = self._deployment and self._deployment.engine
-        self._in_call = self._left = False
+        self.in_call = self._left = False
         self._borrowers = 0
         self._outcome: Any = None
         self._interrupt: Interrupt | None = None
@@ -43,22 +40,22 @@ class Lease:
         self._warning: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
-        self.driver.leases[self._run] = self
+        self._driver.leases[self._run] = self
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._left = True
-        if self._in_call:
+        if self.in_call:
             self._stop_call()
         elif kind is not GeneratorExit:  # Or its loop is gone.
             self._release()
             if kind is not None:  # No pop follows.
-                self.driver.publish()
+                self._driver.publish()
 
     async def execute(self, job: Job) -> Outcome:
         self._interrupt = self.engine.start(job, self)  # type: ignore[union-attr]
         if self._outcome is None:
-            self._in_call, self._arrived = True, self.driver.loop.create_future()
+            self.in_call, self._arrived = True, self._driver.loop.create_future()
             await self._arrived
         self._interrupt = None
         try:
@@ -68,16 +65,15 @@ class Lease:
 
     def context(self) -> Context:
         context = Context()
-        context.run(current_lease.set, self)
         context.run(current_run.set, self._run)
         return context
 
     def deliver(self, outcome: Outcome) -> None:
-        self._in_call = False
+        self.in_call = False
         if self._left:
             self._release()
-            self.driver.publish()
-            self.driver.watchers.wake()
+            self._driver.publish()
+            self._driver.watchers.wake()
         else:
             self._outcome = outcome
             if self._arrived is not None:
@@ -90,28 +86,28 @@ class Lease:
             self._returning.wake()
 
     def _stop_call(self) -> None:
-        if self._in_call and self._warning is None and not self.driver.loop.is_closed():
+        if self.in_call and self._warning is None and not self._driver.loop.is_closed():
             name = self._run.model.name
-            self._warning = self.driver.loop.call_later(STUCK_SECONDS, log_stuck_call, name)
+            self._warning = self._driver.loop.call_later(STUCK_SECONDS, log_stuck_call, name)
         interrupt, self._interrupt = self._interrupt, None
-        if interrupt is not None and self._in_call:
+        if interrupt is not None and self.in_call:
             interrupt()
 
     def _release(self) -> None:
         self.engine = self._outcome = None
         if self._warning is not None:
             self._warning.cancel()
-        del self.driver.leases[self._run]
+        del self._driver.leases[self._run]
         if self._deployment is not None and self._deployment.retired:
             self._deployment.free_retired()
-        self.driver.scheduler.release(self._run, self.driver.catch_up())
+        self._driver.scheduler.release(self._run, self._driver.catch_up())
         if self._returning is not None:
             self._returning.wake()
 
     @contextlib.asynccontextmanager
     async def lent(self) -> AsyncIterator[None]:
         """Free the engine while the run's function awaits ops that may need it."""
-        driver, run = self.driver, self._run
+        driver, run = self._driver, self._run
         self._borrowers += 1
         driver.scheduler.lend_engine(run, driver.catch_up())
         driver.publish()
@@ -133,8 +129,9 @@ class Lease:
 
 def lease_on(driver: Driver) -> Lease | None:
     """The lease that the caller holds on one of this device's engines, if any."""
-    lease = current_lease.get()
-    return lease if lease is not None and lease.driver is driver and lease._in_call else None
+    run = current_run.get()
+    lease: Lease | None = None if run is None else driver.leases.get(run)
+    return lease if lease is not None and lease.in_call else None
 
 
 def lending(driver: Driver) -> contextlib.AbstractAsyncContextManager[None]:

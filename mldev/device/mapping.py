@@ -16,7 +16,7 @@ from itertools import islice
 from mldev.core.op import Op, Outlet
 from mldev.device.driver import Driver
 from mldev.device.intake import Burst, weigh
-from mldev.device.leases import current_lease, lending
+from mldev.device.leases import lending
 from mldev.device.waiters import Admission, Waiters, join, require_configured
 from mldev.device.workers import MAX_HOLD_NS
 from mldev.errors import StateError
@@ -137,7 +137,6 @@ class Mapping:
         self._note_room()
 
     async def _feed_and_close(self, items: Iterator[Op] | AsyncIterator[Op]) -> None:
-        current_lease.set(None)  # Only the caller's waits free its engine.
         try:
             await self._feed(items)
         finally:
