@@ -51,8 +51,9 @@ class TaskEngine(InlineEngine):
         self.exclusive = not program.graph.concurrent
 
     def start(self, job: Job, order: Order) -> Interrupt:
-        task = self._clock.loop.create_task(
+        task = asyncio.Task(  # An eager task factory would run the function inside `start`.
             self._program.compute_async(job, self._clock.now),
+            loop=self._clock.loop,
             name=f"mldev call of {self._program.graph.name!r}",
             context=order.context(),
         )

@@ -1,6 +1,7 @@
 """Functions that call a model of their own device."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -223,3 +224,15 @@ async def test_a_models_stop_does_not_wait_for_a_hang_of_another_that_it_awaits(
         await device.queue_pairs[0].enqueue_burst([op])
         await model.stop()
         assert op.error.code is mldev.ErrorCode.FLUSHED
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+@WAYS
+def test_a_function_lends_its_engine_under_an_eager_task_factory(way):
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with Device(queue_size=2) as device:
+            inner = await device.deploy(doubler())
+            return await answers(await deploy_outer(device, inner, way))
+
+    assert mldev.simulate(main) == [None] * 4
