@@ -105,17 +105,19 @@ class Lease:
             self._returning.wake()
 
     @contextlib.asynccontextmanager
-    async def lent(self) -> AsyncIterator[None]:
-        """Free the engine while the run's function awaits ops that may need it."""
+    async def lent(self, *, awaits_return: bool = True) -> AsyncIterator[None]:
+        """Free the engine while the run's function awaits ops that may need it.
+
+        The run then wants an engine back. A cancelled function goes on before it has one.
+        """
         driver, run = self._driver, self._run
         self._borrowers += 1
         driver.scheduler.lend_engine(run, driver.catch_up())
         driver.publish()
-        cancelled = False
         try:
             yield
         except (asyncio.CancelledError, GeneratorExit):
-            cancelled = True
+            awaits_return = False
             raise
         finally:
             self._borrowers -= 1
@@ -123,7 +125,7 @@ class Lease:
                 driver.scheduler.want_engine_back(run)
                 driver.publish()
                 self._returning = self._returning or Waiters()
-                while run.awaits_engine() and not cancelled:
+                while awaits_return and run.awaits_engine():
                     await self._returning.wait(driver.clock)
 
 
@@ -134,7 +136,9 @@ def lease_on(driver: Driver) -> Lease | None:
     return lease if lease is not None and lease.in_call else None
 
 
-def lending(driver: Driver) -> contextlib.AbstractAsyncContextManager[None]:
+def lending(
+    driver: Driver, *, awaits_return: bool = True
+) -> contextlib.AbstractAsyncContextManager[None]:
     """For every wait on a device that a model's own function could make."""
     lease = lease_on(driver)
-    return contextlib.nullcontext() if lease is None else lease.lent()
+    return contextlib.nullcontext() if lease is None else lease.lent(awaits_return=awaits_return)

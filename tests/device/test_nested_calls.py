@@ -236,3 +236,20 @@ def test_a_function_lends_its_engine_under_an_eager_task_factory(way):
             return await answers(await deploy_outer(device, inner, way))
 
     assert mldev.simulate(main) == [None] * 4
+
+
+@virtual
+async def test_a_functions_enqueue_is_not_cancelled_after_it_has_taken_its_ops():
+    async def by_impatient_burst(device, inner, rows):
+        async with asyncio.timeout(2):
+            await qp.enqueue_burst([Op(inner, rows)])
+        return (await qp.dequeue_burst(1))[0].outputs[0]
+
+    async with Device(queue_size=1) as device:
+        inner, other = [await device.deploy(doubler(), timing=Linear(t)) for t in (0.0, 5.0)]
+        outer, (qp,) = await deploy_outer(device, inner, by_impatient_burst), device.queue_pairs
+        await qp.enqueue_burst([Op(inner, sample(1))])
+        calls = asyncio.gather(call(outer), call(other, after=0.5))
+        await asyncio.sleep(1)
+        await qp.dequeue_burst(1)  # Room comes while the other model has the engine.
+        assert await calls == [(None, 5.5)] * 2
