@@ -303,6 +303,7 @@ class Dispatcher:
 
     def lend_engine(self, run: Run, now: int) -> None:
         run.lending = True
+        self._engines.loans += 1
         if run in self._returning:
             self._returning.remove(run)
         if run.heap is None:

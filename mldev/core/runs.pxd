@@ -37,7 +37,7 @@ cdef class EngineState(Entry):
 @cython.final
 cdef class Engines:
     cdef readonly list all
-    cdef readonly long long hangs
+    cdef readonly long long hangs, loans
     cdef Heap _idle
     cdef bint any_idle(self) noexcept
     @cython.locals(warm=Proxy, engine=EngineState, chosen=EngineState, index=Py_ssize_t)

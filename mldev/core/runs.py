@@ -96,7 +96,7 @@ class Engines:
 
     def __init__(self, count: int) -> None:
         self.all: list[EngineState] = []
-        self.hangs = 0  # How often one has hung.
+        self.hangs = self.loans = 0  # How often one has hung, and has been lent.
         self._idle = Heap()  # Those that have run nothing come first.
         self.resize(count)
 

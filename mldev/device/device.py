@@ -209,7 +209,7 @@ class Device:
         With `drain=False`, or if cancelled, unfinished ops end `FLUSHED` and running calls are
         abandoned.
         """
-        driver = self._driver
+        driver, ledger = self._driver, self._scheduler.ledger
         state, crew = driver.require("stop"), driver.crew
         if crew is None:  # It is faulted.
             return
@@ -219,11 +219,8 @@ class Device:
 
         try:
             driver.move_to(state)
-            while drain and is_stopping():
-                driver.flush_hung(None)
-                if not self._scheduler.ledger.count_unfinished():
-                    break
-                await driver.watchers.wait(driver.clock)
+            if drain:
+                await driver.drain(None, lambda: not (is_stopping() and ledger.count_unfinished()))
         finally:
             if is_stopping():
                 driver.halt(DeviceState.STOPPED, "the device was stopped")

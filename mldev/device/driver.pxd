@@ -16,7 +16,8 @@ cdef class Driver:
     cdef readonly dict deployments, leases, on_flush, on_stop
     cdef object _work, _published, _alarm, _thread_id
     cdef list _cancelled
-    cdef long long _alarm_due, _progress
+    cdef dict _drains
+    cdef long long _alarm_due, _progress, _holdups
     cdef bint _punctual, _on_loop
     cpdef long long enter(self)
     @cython.locals(now=cython.longlong)

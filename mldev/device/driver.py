@@ -58,9 +58,10 @@ class Driver:
         self._work = work
         self._published = scheduler.state
         self._cancelled: list[Op] = []
+        self._drains: dict[Callable[[], bool], ScheduledModel | None] = {}
         self._alarm_due = NEVER
         self._punctual = self._on_loop = False
-        self._progress = self._thread_id = 0
+        self._progress = self._holdups = self._thread_id = 0
 
     def _bind(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self._thread_id = loop, _this_thread()
@@ -128,6 +129,8 @@ class Driver:
         if progress != self._progress:
             self._progress = progress
             self.watchers.wake()
+        if self._drains:
+            self._watch_holdups()
 
     def _ring(self) -> None:
         self._alarm_due = NEVER
@@ -197,10 +200,28 @@ class Driver:
         self.publish()
         self._tell(flushed if tell else ())
 
-    def flush_hung(self, model: ScheduledModel | None) -> None:
-        """Stopping never waits for an injected hang."""
-        if ops := self.scheduler.hung_ops(model):
-            self.flush(ops, "stopped while a hung engine held it up", tell=True)
+    async def drain(self, model: ScheduledModel | None, is_over: Callable[[], bool]) -> None:
+        """Wait for the stop of a model, or of the device, but never for an injected hang."""
+        self._drains[is_over] = model
+        try:
+            self._flush_hung()
+            while not is_over():
+                await self.watchers.wait(self.clock)
+        finally:
+            del self._drains[is_over]
+
+    def _watch_holdups(self) -> None:
+        """Only a new hang, op or loan can put more ops behind a hang."""
+        engines = self.scheduler.engines
+        holdups = engines.hangs + engines.loans + self.scheduler.ledger.accepted
+        if engines.hangs and holdups != self._holdups:
+            self._holdups = holdups
+            self.loop.call_soon(self._flush_hung)
+
+    def _flush_hung(self) -> None:
+        for is_over, model in list(self._drains.items()):
+            if not is_over() and (ops := self.scheduler.hung_ops(model)):
+                self.flush(ops, "stopped while a hung engine held it up", tell=True)
 
     def move_to(self, state: DeviceState) -> None:
         self.scheduler.enter(state)

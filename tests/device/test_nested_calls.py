@@ -253,3 +253,22 @@ async def test_a_functions_enqueue_is_not_cancelled_after_it_has_taken_its_ops()
         await asyncio.sleep(1)
         await qp.dequeue_burst(1)  # Room comes while the other model has the engine.
         assert await calls == [(None, 5.5)] * 2
+
+
+@virtual
+@WAYS
+@pytest.mark.parametrize("stopped", ["device", "model"])
+async def test_a_stop_does_not_wait_for_a_later_call_to_a_hung_engine(way, stopped):
+    async def after_a_pause(device, inner, rows):
+        await asyncio.sleep(2)
+        return await way(device, inner, rows)
+
+    async with Device(engines=2, faults=[Hang(model="inner")]) as device:
+        inner = await device.deploy(doubler(), name="inner", pin=[1])
+        outer = await deploy_outer(device, inner, after_a_pause, pin=[0])
+        calls = asyncio.gather(call(inner, timeout=0.5), call(outer))
+        await asyncio.sleep(1)
+        await (device if stopped == "device" else outer).stop()
+        (_, (code, ended)) = await calls
+    assert code is not None
+    assert ended == pytest.approx(2, abs=0.01)
