@@ -62,7 +62,7 @@ cdef class Backlog:
     cdef void restore(self, list parked)
     cdef void _move(self, Lane lane, Run run) noexcept
     cdef void _take_out(self, Op op, Lane lane) noexcept
-    cdef void _settle(self, Lane lane)
+    cdef void _reposition(self, Lane lane)
     cdef void _offer(self, Lane lane, bint has_turn) noexcept
     cdef void _withhold(self, Lane lane) noexcept
     cdef void _park(self, Lane lane, list parked)

@@ -133,7 +133,7 @@ class Backlog:
     def remove(self, op: Op) -> None:
         lane: Lane = op._line
         self._take_out(op, lane)
-        self._settle(lane)
+        self._reposition(lane)
 
     def next_lane(self, now: int) -> Lane | None:
         """Of the queue whose turn it is, the lane with the oldest op that can run now."""
@@ -171,7 +171,7 @@ class Backlog:
             self._move(lane, run)
         if lane.first is not None:
             lane.cohort.company.push(lane.place, self._ticket(), 0)
-        self._settle(lane)
+        self._reposition(lane)
 
     def fill_apart(self, run: Run, lane: Lane, most: int) -> None:
         """Move one op into `run`, or up to `most` like ones that have no deadline."""
@@ -184,7 +184,7 @@ class Backlog:
             and lane.first._deadline == first._deadline == NEVER
         ):
             self._move(lane, run)
-        self._settle(lane)
+        self._reposition(lane)
 
     def end_turn(self, queue: Queue) -> None:
         """Count a run that was started for `queue`."""
@@ -226,7 +226,7 @@ class Backlog:
         cohort.length -= op._counted_length
         cohort.hold_is_stale = True
 
-    def _settle(self, lane: Lane) -> None:
+    def _reposition(self, lane: Lane) -> None:
         """Put a lane that has lost ops in its new place."""
         cohort = lane.cohort
         if lane.first is not None:

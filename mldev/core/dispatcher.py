@@ -94,7 +94,7 @@ class Dispatcher:
             op = self._too_late(run, now)
             if op is None or (run.size == 1 and not self._others_wait(lane, now)):
                 return
-            run.put_off(op)
+            run.take_back(op)
             op._drop()
             self._ledger.fail(op, now, _TOO_LATE)
             if lane.cohort.merges():
@@ -291,6 +291,7 @@ class Dispatcher:
         self._backlog.note_free_engine()
 
     def _unclaim(self, run: Run, calls: bool) -> None:
+        """Give up its claim on its model's `calls`, or else that on its modelled time."""
         model = run.model
         if calls:
             model.claims -= run.claims_calls

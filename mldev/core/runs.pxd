@@ -19,7 +19,7 @@ cdef class Run(Line):
     cdef void begin_filling(self, ScheduledModel model) noexcept
     cdef bint has_room_for(self, Op op) noexcept
     cdef void add(self, Op op) noexcept
-    cdef void put_off(self, Op op) noexcept
+    cdef void take_back(self, Op op) noexcept
     @cython.locals(op=Op)
     cpdef list remaining(self, list ops)
     @cython.locals(op=Op)

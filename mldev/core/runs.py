@@ -49,7 +49,7 @@ class Run(Line):
         self.ready = max(self.ready, op._ready)
         self.has_deadlines |= op._deadline != NEVER
 
-    def put_off(self, op: Op) -> None:
+    def take_back(self, op: Op) -> None:
         """Undo `add`, before the run starts."""
         self.remove(op)
         self.nb_batches -= op._form.nb_batches

@@ -5,7 +5,7 @@ cdef class Counters:
     cdef readonly long long enqueued, succeeded, refused, failed
 
 @cython.final
-cdef class Buckets:
+cdef class Tally:
     cdef readonly object bounds
     cdef readonly double total
     cdef long long _limits[24]
@@ -17,7 +17,7 @@ cdef class Buckets:
 cdef class ModelCounts:
     cdef readonly long long succeeded, dropped
     cdef readonly object failed
-    cdef readonly Buckets queue_wait, run_time, batch_size
+    cdef readonly Tally queue_wait, run_time, batch_size
     cdef long long _runs, _batches, _ops, _timed_ops, _min_latency, _max_latency
     cdef double _total_latency
     cdef void add_run(self, long long nb_batches, long long took) noexcept

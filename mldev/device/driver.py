@@ -224,7 +224,7 @@ class Driver:
                 self.flush(ops, "stopped while a hung engine held it up", tell=True)
 
     def move_to(self, state: DeviceState) -> None:
-        self.scheduler.enter(state)
+        self.scheduler.move_to(state)
         if self.loop is not None:
             self.publish()
 

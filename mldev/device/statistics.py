@@ -7,7 +7,7 @@ from itertools import accumulate
 import attrs
 
 from mldev.core.models import ScheduledModel
-from mldev.core.stats import SIZE_BOUNDS, TIME_BOUNDS, Buckets, Counters
+from mldev.core.stats import SIZE_BOUNDS, TIME_BOUNDS, Counters, Tally
 from mldev.errors import ErrorCode
 
 
@@ -84,11 +84,11 @@ def model_stats(model: ScheduledModel, waiting: int) -> ModelStats:
     )
 
 
-def _histogram(buckets: Buckets, unit: float) -> Histogram:
-    *below, count = accumulate(buckets.counts())
-    bounds = (bound / unit for bound in buckets.bounds)
+def _histogram(tally: Tally, unit: float) -> Histogram:
+    *below, count = accumulate(tally.counts())
+    bounds = (bound / unit for bound in tally.bounds)
     return Histogram(
-        count=count, sum=buckets.total / unit, buckets=dict(zip(bounds, below, strict=True))
+        count=count, sum=tally.total / unit, buckets=dict(zip(bounds, below, strict=True))
     )
 
 
@@ -116,4 +116,4 @@ def _added(parts: Sequence[Histogram]) -> Histogram:
     )
 
 
-_NO_TIMES, _NO_SIZES = _histogram(Buckets(TIME_BOUNDS), 1e9), _histogram(Buckets(SIZE_BOUNDS), 1)
+_NO_TIMES, _NO_SIZES = _histogram(Tally(TIME_BOUNDS), 1e9), _histogram(Tally(SIZE_BOUNDS), 1)

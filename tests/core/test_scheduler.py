@@ -37,7 +37,7 @@ class History:
         self.now, engines = 0, rng.randint(1, 3)
         self.op_timeout = rng.choice([None, None, 15, 60])
         self.scheduler = Scheduler(engines, op_timeout=self.op_timeout)
-        self.scheduler.enter(DeviceState.STARTED)
+        self.scheduler.move_to(DeviceState.STARTED)
         self.outlets, self.forms = [], []
         for index in range(rng.randint(1, 4)):
             queue = Queue(str(index), 0)

@@ -53,7 +53,7 @@ class VirtualRunner(Client):
 
     def run(self) -> Recorder:
         scheduler = self._scheduler
-        scheduler.enter(_STARTED)
+        scheduler.move_to(_STARTED)
         self.books.open(0)
         upcoming = self._now = 0
         while upcoming != NEVER:
