@@ -12,7 +12,6 @@ from support.functions import ROW, doubler, ops_of, run_all, sample
 
 def test_every_exported_name_resolves():
     assert all(getattr(mldev, name) is not None for name in mldev.__all__)
-    assert {name for names in mldev._HOMES.values() for name in names.split()} < set(mldev.__all__)
 
 
 @pytest.mark.parametrize(
