@@ -1,8 +1,8 @@
 """The ops that wait for an engine, and the rules for which of them run next.
 
 Ops that may share a run are a cohort, and a cohort's ops from one queue are a lane. A lane that
-is found unable to run is parked with whatever it waits for, so no step ever looks at it again
-until then. That keeps the cost of a step apart from the number of ops, models and queues.
+is found unable to run is parked with whatever it waits for, so no step looks at it again
+until that changes.
 """
 
 from __future__ import annotations
