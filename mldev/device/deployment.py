@@ -28,7 +28,7 @@ from mldev.graph import Graph
 class Deployment:
     """`Model` is its public face, which it keeps as `model`."""
 
-    model: Any
+    model: Any = None  # Another thread may see a deployment before it has one.
 
     def __init__(
         self,

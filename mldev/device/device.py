@@ -106,7 +106,7 @@ class Device:
     @property
     def models(self) -> tuple[Model, ...]:
         """The loaded models, by id."""
-        return tuple(deployment.model for deployment in self._catalog.deployments)
+        return tuple(each.model for each in self._catalog.deployments if each.model is not None)
 
     def configure(
         self,

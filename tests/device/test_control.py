@@ -198,3 +198,15 @@ async def test_control_calls_fail_on_demand_and_change_nothing(device):
     assert model.state is mldev.ModelState.LOADED
     await model.start()
     assert [fault.rule.call for fault in device.fired_faults] == ["load", "start"]
+
+
+async def test_a_scrape_in_the_middle_of_a_load_sees_only_whole_models(device, model, monkeypatch):
+    seen, finish = [], mldev.Model.__init__
+
+    def interrupted(*arguments):
+        seen.append(device.models)  # As another thread may, at this point.
+        finish(*arguments)
+
+    monkeypatch.setattr(mldev.Model, "__init__", interrupted)
+    await device.load(doubler())
+    assert seen == [(model,)]
