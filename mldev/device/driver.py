@@ -134,7 +134,10 @@ class Driver:
 
     def _ring(self) -> None:
         self._alarm_due = NEVER
-        self.catch_up()
+        try:
+            self.catch_up()
+        except Exception as error:  # The loop would only log it, and the ops would never end.
+            self.crash(error)
         self.publish()
 
     def keep_modelled_time(self) -> None:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mldev import Device, Op, ValidationError
+from mldev import Device, Op, ValidationError, simulate
 from mldev.faults import Corrupt, Crash, Delay, Fail, Hang
 from mldev.timing import Linear
 from support.functions import (
@@ -280,3 +280,16 @@ async def test_the_timeline_shows_the_links_and_each_ops_time_on_them():
 async def test_the_timeline_shows_where_a_failed_op_spent_its_time():
     assert stages(await traced(1), 1) == {"on the way in": 1}
     assert stages(await traced(5), 1) == {"on the way in": 2, "running": 1, "on the way out": 2}
+
+
+def test_a_transfer_past_the_end_of_virtual_time_leaves_no_op_waiting():
+    outcomes = []
+
+    async def main():
+        async with Device() as device:
+            model = await device.deploy(doubler(), transfer_in=Linear(1e9))
+            outcomes.extend(await asyncio.gather(*(call(model) for _ in range(6))))
+
+    with pytest.raises(ValidationError, match="centuries"):
+        simulate(main)
+    assert [code for code, _ in outcomes] == [None] * 3 + ["DEVICE_FAULT"] * 3
