@@ -50,3 +50,10 @@ def test_streaming(capsys):
         "microphone 0 heard a sound at 0.32 s",
         "microphone 1 heard a sound at 0.72 s",
     ]
+
+
+def test_the_readme_shows_what_the_retrying_client_prints(capsys):
+    mldev.simulate(runpy.run_path(str(EXAMPLES / "retrying_client.py"))["main"])
+    line = capsys.readouterr().out
+    assert line.startswith("2880 right answers")
+    assert line in (EXAMPLES.parent / "README.md").read_text("utf-8")

@@ -1,6 +1,7 @@
 """The running loop's clock, real or virtual, in integer nanoseconds."""
 
 import asyncio
+import selectors
 import time
 from collections.abc import Callable
 from contextvars import Context
@@ -59,3 +60,8 @@ class _RealTimer:
 
 
 Timer: TypeAlias = asyncio.TimerHandle | _RealTimer
+
+
+def new_punctual_loop() -> asyncio.AbstractEventLoop:
+    """For measuring: select() sleeps to the microsecond, while epoll rounds up to milliseconds."""
+    return asyncio.SelectorEventLoop(selectors.SelectSelector())

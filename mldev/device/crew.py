@@ -8,6 +8,10 @@ from collections.abc import Callable
 from mldev.errors import StateError
 
 
+class WorkersCancelled(StateError):
+    """As a rule, the device's loop is ending."""
+
+
 class Crew:
     """Workers belong to no engine. One is added whenever there is work and none is idle."""
 
@@ -50,5 +54,5 @@ class Crew:
 
     def _note_end(self, worker: asyncio.Task[None]) -> None:
         if self._active:
-            outside = StateError("the device's workers were cancelled from outside")
+            outside = WorkersCancelled("the device's workers were cancelled from outside")
             self._crash(outside if worker.cancelled() else worker.exception() or outside)

@@ -17,7 +17,7 @@ from mldev.core.queues import Queue
 from mldev.core.runs import Run
 from mldev.core.scheduler import Scheduler
 from mldev.core.sessions import CANCELLED
-from mldev.device.crew import Crew
+from mldev.device.crew import Crew, WorkersCancelled
 from mldev.device.logs import log_crash
 from mldev.device.polling import Poller
 from mldev.device.waiters import Admission, Waiters
@@ -246,8 +246,9 @@ class Driver:
 
     def _publish_state(self) -> None:
         state = self._published = self.scheduler.state
-        if state is DeviceState.FAULTED:
-            log_crash(self.name, self.scheduler.crash_cause)
+        cause = self.scheduler.crash_cause
+        if state is DeviceState.FAULTED and not isinstance(cause, WorkersCancelled):
+            log_crash(self.name, cause)
         if state not in RUNNING:
             self._dismiss_crew()
         elif self.crew is None:

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import itertools
-import selectors
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
 import numpy as np
 
-from mldev.clock.nanoseconds import Clock
+from mldev.clock.nanoseconds import Clock, new_punctual_loop
 from mldev.core.lifecycle import DeviceState
 from mldev.core.limits import NEVER
 from mldev.device.device import Device
@@ -66,9 +65,7 @@ class RealRunner(Client):
             raise StateError(
                 "a real-clock run needs an event loop of its own; use asyncio.to_thread"
             )
-        # select() sleeps to the microsecond. epoll rounds up to milliseconds, and sends ops late.
-        loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        with asyncio.Runner(loop_factory=new_punctual_loop) as runner:
             return runner.run(self.run_async())
 
     async def run_async(self) -> Recorder:

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import platform
 import random
-import selectors
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import attrs
 import numpy as np
 
 from mldev.arguments import as_seconds, whole_number
+from mldev.clock.nanoseconds import new_punctual_loop
 from mldev.core.op import Op
 from mldev.device.device import Device
 from mldev.device.model import Model
@@ -86,11 +86,7 @@ def profile(
             callers = zip(device.queue_pairs, models, strict=True)
             await asyncio.gather(*(trial.take_turns(*each, samples, graph) for each in callers))
 
-    def new_loop() -> asyncio.AbstractEventLoop:
-        # As in a real-clock run: select() sleeps to the microsecond, and epoll does not.
-        return asyncio.SelectorEventLoop(selectors.SelectSelector())
-
-    with asyncio.Runner(loop_factory=new_loop) as runner:
+    with asyncio.Runner(loop_factory=new_punctual_loop) as runner:
         runner.run(measure())
     about = {
         "model": graph.name,
