@@ -186,7 +186,9 @@ class AddNQueueDescriptor(TypedQueueDescriptor):
         return True
 
     def function(self, info: WorkloadInfo) -> Function:
-        return lambda *arrays: functools.reduce(functools.partial(apply, np.add), arrays)
+        (output,) = info.output_infos
+        add = elementwise.clamped(np.add, None, output.dtype)
+        return lambda *arrays: functools.reduce(functools.partial(apply, add), arrays)
 
 
 @attrs.frozen(eq=False)

@@ -126,6 +126,7 @@ class BatchMatMulQueueDescriptor(GeneratedQueueDescriptor):
             weights=right,
             output=output,
             rounding="wide" if left.dtype == np.int16 else "double",
+            keeps_infinity=True,  # It has no fused activation, so TFLite does not clamp it.
             hybrid_asymmetric=self.asymmetric_quantize_inputs,
         )
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import attrs
 import numpy as np
@@ -107,7 +108,9 @@ def prepare(operation: Operation, operands: Operands) -> Function:
     if operands.quantized and operation.quantized:
         formula = operation.quantized(operands)
     else:
-        formula = _clamp(operation.plain, operands) if operation.fusible else operation.plain
+        formula = operation.plain
+        if operation.fusible:
+            formula = clamped(formula, operands.activation, operands.output.dtype)
     if (index := _table_input(operation, operands)) is not None:
         function = _tabulated(formula, operands, index)
     elif takes_views(operation, operands):
@@ -148,19 +151,18 @@ def _tabulated(formula: Function, operands: Operands, index: int) -> Function:
     return lambda *arrays: apply(look_up, arrays[index]).reshape(len(arrays[index]), *shape)
 
 
-def _clamp(function: Function, operands: Operands) -> Function:
-    """Apply the fused activation. Even with none, TFLite clamps infinities to the largest float."""
-    dtype = operands.output.dtype
-    if dtype.kind != "f" and operands.activation is None:
+def clamped(function: Function, activation: str | None, dtype: np.dtype[Any]) -> Function:
+    """Apply the fused activation."""
+    if dtype.kind != "f" and activation is None:
         return function
-    bounds = fixed_point.activation_range(operands.activation, TensorInfo((), dtype))
-    low, high = np.nan_to_num(np.array(bounds, dtype))
+    bounds = fixed_point.activation_range(activation, TensorInfo((), dtype))
+    low, high = np.array(bounds, dtype)
 
-    def clamped(a: Array, b: Array) -> Array:
+    def clamp(a: Array, b: Array) -> Array:
         result = function(a, b)
         return result.clip(low, high, out=result)
 
-    return clamped
+    return clamp
 
 
 def broadcasting(function: Function, operands: Operands) -> Function:

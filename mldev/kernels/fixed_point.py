@@ -131,14 +131,16 @@ def encoder(activation: str | None, info: TensorInfo) -> Function:
 def activation_range(activation: str | None, info: TensorInfo) -> tuple[float, float]:
     """The stored values of `info` that a fused activation lets through, both ends included.
 
-    They are Python ints for an integer type. For a float type they may be infinite.
+    They are Python ints for an integer type. For a float type they are finite: even with no
+    activation, TFLite clamps infinities to the largest float.
     """
     if activation not in ACTIVATION_BOUNDS:
         known = ", ".join(name for name in ACTIVATION_BOUNDS if name)
         raise ValidationError(f"fused activation: expected one of {known}, got {activation!r}")
     bounds = ACTIVATION_BOUNDS[activation]
     if info.dtype.kind not in "iu":
-        return bounds
+        largest = float(np.finfo(info.dtype).max)
+        return max(bounds[0], -largest), min(bounds[1], largest)
     limits = np.iinfo(info.dtype)
     with np.errstate(over="ignore"):
         steps = round_away(np.array(bounds, np.float32) / np.float32(info.scale)).tolist()

@@ -19,7 +19,7 @@ def max_pool(
 ) -> View:
     # The reference starts from the lowest finite value, and passes over NaN.
     highest = _pool(np.fmax, lowest(x.dtype), x, down, across)
-    if activation is None:
+    if activation is None and x.dtype.kind != "f":
         return highest
     low, high = np.array(activation_range(activation, output), x.dtype)
     return x.stretch.map(lambda x: x.clip(low, high), [highest])

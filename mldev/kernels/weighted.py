@@ -38,6 +38,7 @@ class Formats:
     output: TensorInfo
     activation: str | None = None
     rounding: Rounding = "double"
+    keeps_infinity: bool = False
     hybrid_rank: int = 1
     hybrid_asymmetric: bool = True
 
@@ -97,7 +98,7 @@ class Arithmetic:
         return finished
 
     def clamp(self, x: Array) -> Array:
-        return x.clip(*np.array(self.bounds, np.float32))
+        return x if self.formats.keeps_infinity else x.clip(*np.array(self.bounds, np.float32))
 
     def bias(self, dtype: DTypeLike) -> Values:
         shape, bias = (1, *self.layer.channels), self.layer.bias

@@ -133,6 +133,27 @@ def test_batch_matmul(rng, types):
         check(rng, Op("BATCH_MATMUL", [x, y], [z], "BatchMatMulOptions", **options))
 
 
+@pytest.mark.parametrize("infinity", [np.inf, -np.inf])
+def test_infinite_results_are_clamped_where_litert_clamps_them(rng, infinity):
+    x, other, y = (Tensor((1, 3, 3)) for _ in range(3))
+    ops = [
+        layers.convolution(rng, "float32"),
+        layers.depthwise_convolution(rng, "float32"),
+        layers.fully_connected(rng, "float32"),
+        layers.pool(rng, "MAX_POOL_2D", "float32"),
+        layers.pool(rng, "AVERAGE_POOL_2D", "float32"),
+    ]
+    for op in ops:
+        op.fields["fusedActivationFunction"] = tflite.NONE
+    ops += [Op("ADD_N", [x, other], [y]), Op("BATCH_MATMUL", [x, other], [y], "BatchMatMulOptions")]
+    for op in ops:
+        case = [tflite.random_values(rng, one) for one in op.inputs if one and one.data is None]
+        case[0][..., 0] = infinity
+        model = tflite.build(op)
+        (actual,), (expected,) = tflite.run_native(model, [case]), tflite.reference(model, case)
+        np.testing.assert_allclose(actual, expected, 1e-5, 1e-4, err_msg=op.name)
+
+
 def test_infinite_inputs_reach_only_their_windows(rng):
     x, y = Tensor((1, 12, 40, 2)), Tensor((1, 12, 40, 2))
     weights, bias = constant(np.ones((1, 3, 3, 2)), "float32"), constant([0, 0], "float32")
@@ -141,7 +162,7 @@ def test_infinite_inputs_reach_only_their_windows(rng):
     sample = tflite.random_values(rng, x)
     sample[0, 5, 5, 0] = np.inf
     (result,) = tflite.run_native(tflite.build(op), [[sample], [sample]])
-    assert (~np.isfinite(result)).sum() == 2 * 9
+    assert (~(result < 1e38)).sum() == 2 * 9
 
 
 def test_transpose_convolution_whose_shape_is_an_input(rng):
