@@ -100,6 +100,14 @@ def _floor_divide(a: Array, b: Array) -> Array:
     return np.asarray(quotient, a.dtype) if a.dtype.kind == "f" else saturate(quotient, a.dtype)
 
 
+def _power(a: Array, b: Array) -> Array:
+    """For floats, `np.power` picks a method by its operands' strides, which depend on the run."""
+    if a.dtype.kind != "f":
+        return np.asarray(np.power(a, b))
+    # A square is exact in float64, so the quick way gives the same bits.
+    return np.asarray(a * a if b.size == 1 and b == 2 else np.float_power(a, b), a.dtype)
+
+
 def _nonzero_divisor(operands: Operands, zero: int = 0) -> Callable[[Array], None]:
     return refuse_where(lambda b: b == zero, "division by zero")
 
@@ -159,7 +167,7 @@ ARITHMETIC = {
     ),
     "floor_div": Operation((*FLOAT, *_SIGNED), _floor_divide, check=_nonzero_divisor),
     "floor_mod": Operation((*FLOAT, "int8", "int16", *INDEX), np.mod, check=_nonzero_integer),
-    "pow": Operation((*FLOAT, "int32"), np.power, check=_whole_power),
+    "pow": Operation((*FLOAT, "int32"), _power, check=_whole_power),
     "atan2": Operation(FLOAT, np.arctan2),
 }
 

@@ -73,6 +73,16 @@ def test_floats_have_the_same_bits_in_any_company(rng, layer, number_format):
         np.testing.assert_array_equal(tflite.run_native(model, cases)[0], alone)
 
 
+@pytest.mark.parametrize("exponent", [2, 0.5, -1, 3])
+def test_a_power_has_the_same_bits_in_any_company(rng, exponent):
+    x, power, y = tflite.Tensor((1, 9)), tflite.Tensor((1, 1)), tflite.Tensor((1, 9))
+    model = tflite.build(tflite.Op("POW", [x, power], [y]))
+    cases = [[np.abs(tflite.random_values(rng, x)), np.float32([[exponent]])] for _ in range(40)]
+    graph = load_graph(model)
+    alone = np.concatenate([graph.run(case, 1)[0] for case in cases])
+    np.testing.assert_array_equal(tflite.run_native(model, cases)[0], alone)
+
+
 WITHOUT_LLVM = """
 import asyncio, sys, numpy, mldev, mldev.descriptors, mldev.kernels, mldev.loaders.onnx
 
