@@ -216,7 +216,8 @@ class _Integer(Arithmetic):
             return lambda totals: encode(_to_int32(fixed_point.round_away(totals * ratio)))
         if formats.rounding == "wide":
             wide = fixed_point.quantize_multiplier(ratio)
-            return lambda totals: encode(_to_int32(fixed_point.rescale_wide(totals, *wide)))
+            # The reference narrows to int32 before it clamps, so a result beyond that wraps.
+            return lambda totals: encode(fixed_point.rescale_wide(totals, *wide).astype(np.int32))
         rescale = fixed_point.output_rescaler(ratio, formats.activation, output)
         return lambda totals: encode(rescale(totals.astype(np.int32)))
 

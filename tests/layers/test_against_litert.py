@@ -269,3 +269,13 @@ def test_many_channels(rng, number_format):
     for _ in range(8):
         check(rng, layers.convolution(rng, number_format, most=8, widest=70))
         check(rng, layers.depthwise_convolution(rng, number_format, most=8, widest=70))
+
+
+@pytest.mark.parametrize("layer", [layers.convolution, layers.depthwise_convolution])
+def test_int16_results_beyond_int32(rng, layer):
+    for _ in range(5):
+        op = layer(rng, "int16")
+        (x, weights, _), (y,) = op.inputs, op.outputs
+        y.scale = float(np.float32(x.scale * max(weights.scale) / 5000))
+        op.fields["fusedActivationFunction"] = tflite.NONE
+        check(rng, op)
