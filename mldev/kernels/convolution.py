@@ -59,22 +59,23 @@ def transpose_convolution(
     # Phases beyond the output's end would only take up memory.
     down, across = (one._replace(stride=min(one.stride, one.inside.stop)) for one in (down, across))
     rows, columns = _phase_windows(down, height), _phase_windows(across, width)
-    growth = [
-        (0, rows.taps * down.stride - down.taps),
-        (0, columns.taps * across.stride - across.taps),
-    ]
+    # The phases past the last tap have no weights, so one of them stands for all.
+    tall, wide = (min(one.stride, one.taps + 1) for one in (down, across))
+    growth = [(0, rows.taps * tall - down.taps), (0, columns.taps * wide - across.taps)]
     whole = blocks.pad(weights, [(0, 0), *growth, (0, 0)], 0)
-    split = whole.reshape(1, outputs, rows.taps, down.stride, columns.taps, across.stride, inputs)
+    split = whole.reshape(1, outputs, rows.taps, tall, columns.taps, wide, inputs)
     phases = split[:, :, ::-1, :, ::-1].transpose((0, 3, 5, 1, 2, 4, 6))
     if bias is not None:
         bias = np.broadcast_to(bias.reshape(1, 1, 1, outputs), phases.shape[:4])
     stacked = phases.reshape(1, -1, rows.taps, columns.taps, inputs)
     by_phase = convolution(formats, x, stacked, bias, rows, columns).reshape(
-        1, batch, rows.windows, columns.windows, down.stride, -1
+        1, batch, rows.windows, columns.windows, tall, wide, outputs
     )
-    image = by_phase.transpose((0, 1, 2, 4, 3, 5)).reshape(
-        1, batch, rows.windows * down.stride, -1, outputs
-    )
+    woven = by_phase.transpose((0, 1, 2, 4, 3, 5, 6))
+    for axis, slide in (3, down), (5, across):
+        if woven.shape[axis] < slide.stride:
+            woven = woven.take(np.arange(slide.stride).clip(0, slide.taps), axis).copy()
+    image = woven.reshape(1, batch, rows.windows * down.stride, -1, outputs)
     return image[:, :, down.inside, across.inside]
 
 

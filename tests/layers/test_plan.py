@@ -143,6 +143,20 @@ def test_threads_and_run_sizes_share_nothing(rng):
                 np.testing.assert_array_equal(result, np.concatenate(expected[start:]))
 
 
+def test_a_wide_stride_does_not_multiply_the_weights(rng):
+    """A copy of them for each of its phases would take 260 MB."""
+    x, weights = (rng.normal(size=(1, size, size, 256)).astype("float32") for size in (1, 2))
+    layer = descriptors.TransposeConvolution2dQueueDescriptor(stride=500, padding="same")
+    tracemalloc.start()
+    (result,) = layer.execute(x, weights)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    expected = np.zeros((1, 500, 500, 1), np.float32)
+    expected[0, :2, :2, 0] = weights[0] @ x.ravel()
+    tflite.assert_same(result, expected)
+    assert peak < 40e6
+
+
 def test_a_long_signal_is_not_written_out_whole(rng):
     """All its windows at once would take 330 MB."""
     x, weights = (rng.normal(size=(1, 1, size, 1)).astype("float32") for size in (160_000, 512))
