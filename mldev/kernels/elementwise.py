@@ -132,7 +132,8 @@ def _table_input(operation: Operation, operands: Operands) -> int | None:
     """The only input that varies, if a table of its values is the quickest form."""
     if not (operands.quantized and operation.quantized):
         return None
-    index, *others = [i for i, x in enumerate(operands.constants) if x is None or x.size > 1] or [0]
+    varying = [i for i, x in enumerate(operands.constants) if x is None or x.size != 1]
+    index, *others = varying or [0]
     dtype = operands.inputs[index].dtype
     is_worth_it = dtype.itemsize == 1 or (
         dtype.name not in operation.generated

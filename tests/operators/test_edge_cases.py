@@ -194,6 +194,22 @@ def test_empty_tensors(name, operands, options):
     assert_matches(model, random_cases(np.random.default_rng(0), [x]))
 
 
+@pytest.mark.parametrize("name", ["ADD", "MUL"])
+def test_an_empty_quantized_constant(name):
+    x, y = Tensor((2, 1), "int8", 0.1), Tensor((2, 0), "int8", 0.2)
+    op = Op(name, [x, constant([], "int8", 0.1)], [y], f"{name.title()}Options")
+    (result,) = run_native(build(op), random_cases(np.random.default_rng(0), [x]))
+    assert result.shape == (6, 0)
+
+
+def test_a_comparison_of_coarse_steps_is_that_of_their_real_values():
+    a, b = Tensor((1, 256), "int8", 1.5, 3), Tensor((1, 256), "int8", 4.0, -7)
+    model = build(Op("LESS", [a, b], [Tensor((1, 256), "bool")]))
+    (case,) = random_cases(np.random.default_rng(0), [a, b], 1)
+    expected = (case[0] - 3.0) * 1.5 < (case[1] + 7.0) * 4
+    np.testing.assert_array_equal(run_native(model, [case])[0], expected)
+
+
 @pytest.mark.parametrize("index", [-1, 5, 2**31 - 1])
 @pytest.mark.parametrize("name", ["GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"])
 def test_an_index_out_of_range_raises(name, index):
