@@ -83,6 +83,19 @@ def test_a_power_has_the_same_bits_in_any_company(rng, exponent):
     np.testing.assert_array_equal(tflite.run_native(model, cases)[0], alone)
 
 
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x if x > 0 else -x, TypeError, "cannot branch on its data"),
+        (np.cbrt, NotImplementedError, "np.cbrt has no generated form"),
+    ],
+    ids=["branch", "ufunc"],
+)
+def test_what_cannot_be_generated_is_named(function, error, message):
+    with pytest.raises(error, match=message):
+        executable.Executable(lambda stretch, xs: [stretch.map(function, xs)], [TensorInfo([8])])
+
+
 WITHOUT_LLVM = """
 import asyncio, sys, numpy, mldev, mldev.descriptors, mldev.kernels, mldev.loaders.onnx
 

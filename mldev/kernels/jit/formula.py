@@ -84,6 +84,9 @@ class Term(NDArrayOperatorsMixin):
     def __init__(self, recording: Recording, position: int, dtype: np.dtype[Any]) -> None:
         self._recording, self.position, self.dtype = recording, position, dtype
 
+    def __bool__(self) -> bool:
+        raise TypeError("a generated function cannot branch on its data: use np.where")
+
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *operands: Any, out: "tuple[Term] | None" = None
     ) -> "Term":

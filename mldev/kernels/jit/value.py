@@ -140,6 +140,8 @@ def _alike(operands: Sequence[Any], lanes: int = 1) -> list[Value]:
 
 def write_ufunc(ufunc: np.ufunc, *operands: Value | float) -> Value:
     """What NumPy's function does, for operands of one type."""
+    if ufunc not in _UFUNCS:
+        raise NotImplementedError(f"np.{ufunc.__name__} has no generated form in {__name__}")
     return _UFUNCS[ufunc](*_alike(operands))
 
 
