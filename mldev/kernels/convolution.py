@@ -3,6 +3,9 @@
 Weights are centred, and are (outputs, height, width, inputs) after the axis of samples.
 """
 
+from collections.abc import Iterator
+from typing import cast
+
 import numpy as np
 
 from mldev.kernels import blocks
@@ -52,8 +55,8 @@ def transpose_convolution(
     """`down` and `across` are the forward convolution's windows over this layer's output.
 
     No zeros are inserted and multiplied. The output at `i * stride + phase` is a convolution with
-    every `stride`-th weight from `phase` on, reversed. All phases are computed at once as extra
-    channels, and then interleaved.
+    every `stride`-th weight from `phase` on, reversed. Phases with equally many weights are
+    computed at once as extra channels, and then interleaved.
     """
     (_, batch, height, width, inputs), outputs = x.shape, weights.shape[1]
     # Phases beyond the output's end would only take up memory.
@@ -65,18 +68,35 @@ def transpose_convolution(
     whole = blocks.pad(weights, [(0, 0), *growth, (0, 0)], 0)
     split = whole.reshape(1, outputs, rows.taps, tall, columns.taps, wide, inputs)
     phases = split[:, :, ::-1, :, ::-1].transpose((0, 3, 5, 1, 2, 4, 6))
-    if bias is not None:
-        bias = np.broadcast_to(bias.reshape(1, 1, 1, outputs), phases.shape[:4])
-    stacked = phases.reshape(1, -1, rows.taps, columns.taps, inputs)
-    by_phase = convolution(formats, x, stacked, bias, rows, columns).reshape(
-        1, batch, rows.windows, columns.windows, tall, wide, outputs
-    )
-    woven = by_phase.transpose((0, 1, 2, 4, 3, 5, 6))
-    for axis, slide in (3, down), (5, across):
-        if woven.shape[axis] < slide.stride:
-            woven = woven.take(np.arange(slide.stride).clip(0, slide.taps), axis).copy()
-    image = woven.reshape(1, batch, rows.windows * down.stride, -1, outputs)
+    shape = (1, batch, rows.windows, down.stride, columns.windows, across.stride, outputs)
+    woven = None
+    for tall_phases, in_rows in _like_phases(down, rows):
+        for wide_phases, in_columns in _like_phases(across, columns):
+            own = phases[:, tall_phases, wide_phases, :, -in_rows.taps :, -in_columns.taps :]
+            stacked = own.reshape(1, -1, in_rows.taps, in_columns.taps, inputs)
+            biases = bias
+            if bias is not None:
+                biases = np.broadcast_to(bias.reshape(1, 1, 1, outputs), own.shape[:4])
+            by_phase = convolution(formats, x, stacked, biases, in_rows, in_columns).reshape(
+                1, batch, rows.windows, columns.windows, *own.shape[1:4]
+            )
+            woven = x.stretch.empty(shape, by_phase.dtype) if woven is None else woven
+            woven[:, :, :, tall_phases, :, wide_phases] = by_phase.transpose((0, 1, 2, 4, 3, 5, 6))
+    image = cast(View, woven).reshape(1, batch, rows.windows * down.stride, -1, outputs)
     return image[:, :, down.inside, across.inside]
+
+
+def _like_phases(forward: Slide, full: Slide) -> Iterator[tuple[slice, Slide]]:
+    """The phases that have all the taps, and the rest, each with their windows.
+
+    A weight of zero cannot stand for the missing tap, since it would turn infinity into NaN.
+    """
+    whole = forward.taps - (full.taps - 1) * forward.stride
+    yield slice(whole), full
+    if whole < forward.stride:
+        fewer = full._replace(taps=full.taps - 1, before=full.before - 1)
+        # With no tap left, the windows lie in the padding.
+        yield slice(whole, None), fewer if fewer.taps else full._replace(before=full.windows)
 
 
 def _phase_windows(forward: Slide, input_size: int) -> Slide:

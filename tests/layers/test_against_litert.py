@@ -165,6 +165,15 @@ def test_infinite_inputs_reach_only_their_windows(rng):
     assert (~(result < 1e38)).sum() == 2 * 9
 
 
+def test_nan_spoils_only_what_it_spoils_in_literts_transpose_convolution(rng):
+    op = layers.transpose_convolution(rng, "float32")
+    op.fields["fusedActivationFunction"] = tflite.NONE
+    model, sample = tflite.build(op), tflite.random_values(rng, op.inputs[2])
+    sample.flat[sample.size // 2] = np.nan
+    (actual,), (expected,) = tflite.run_native(model, [[sample]]), tflite.reference(model, [sample])
+    np.testing.assert_allclose(actual, expected, 1e-5, 1e-4)
+
+
 def test_transpose_convolution_whose_shape_is_an_input(rng):
     op = layers.transpose_convolution(rng, "int8")
     shape, op.inputs[0].data = op.inputs[0].data, None
