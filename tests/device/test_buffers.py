@@ -134,3 +134,12 @@ async def test_forms_are_remembered_within_a_bound(device, monkeypatch):
     for width in range(1, 40):
         assert (await model.infer(np.ones((1, width), "f4")))[0].sum() == 2 * width
     assert len(model._intake._forms) <= 8
+
+
+async def test_an_op_with_several_inputs_is_not_taken_for_the_one_before(device, qp):
+    model = await device.deploy(two_types(), merge=True)
+    small, gain = np.ones((2, 3), "i1"), np.ones((2, 1), "f4")
+    inputs = [(small, gain), (small, 2 * gain), (small, gain.astype("i4")), (small,), (gain, small)]
+    ops = await run_all(qp, [Op(model, *each) for each in inputs])
+    assert codes(ops) == [None, None, *["INVALID_INPUT"] * 3]
+    assert [op.outputs[1].tolist() for op in ops[:2]] == [[[2], [2]], [[3], [3]]]
