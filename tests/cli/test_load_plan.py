@@ -195,7 +195,10 @@ def test_plan_weighs_batch_size_against_latency(tmp_path):
 def test_ctrl_c_keeps_the_finished_points(tmp_path):
     command = "-m mldev plan s.toml --vary duration=0.1,100000 --workers 1 --keep points"
     with subprocess.Popen(
-        [sys.executable, *command.split()], stderr=subprocess.PIPE, text=True
+        [sys.executable, *command.split()],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A runner may ignore it.
     ) as process:
         try:
             while process.poll() is None and not list(tmp_path.glob("points/*.json")):

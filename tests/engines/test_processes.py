@@ -29,16 +29,6 @@ from support.stateful import running_total
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX signals")
 
 
-class Picky(Exception):
-    def __init__(self, field, limit):
-        super().__init__(f"{field} is over {limit}")
-        self.limit = limit
-
-
-def throw(error):
-    raise error
-
-
 async def test_each_engine_has_a_child_that_loads_the_model_once(tmp_path):
     calls = []
 
@@ -181,8 +171,8 @@ async def test_errors_and_what_cannot_cross_fail_only_their_op(device):
     model = await device.deploy(caller(), executor="process", merge=True)
     calls = [
         os.getpid,
-        lambda: throw(Picky("size", 3)),
-        lambda: throw(KeyError(threading.Lock())),
+        lambda: processes.throw(processes.Picky("size", 3)),
+        lambda: processes.throw(KeyError(threading.Lock())),
         threading.Lock,
         threading.Lock().locked,
         os.getpid,
@@ -192,7 +182,7 @@ async def test_errors_and_what_cannot_cross_fail_only_their_op(device):
     )
     assert first == last != os.getpid()
     cause = picky.__cause__
-    assert (type(cause), str(cause), cause.limit) == (Picky, "size is over 3", 3)
+    assert (type(cause), str(cause), cause.limit) == (processes.Picky, "size is over 3", 3)
     assert "in throw" in cause.__notes__[0]
     assert "KeyError: <unlocked" in locked.message
     assert "its outputs cannot be pickled" in output.message

@@ -90,3 +90,15 @@ async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.005)
+
+
+class Picky(Exception):
+    """An error that plain pickling cannot rebuild. It is here so that a child can import it."""
+
+    def __init__(self, field, limit):
+        super().__init__(f"{field} is over {limit}")
+        self.limit = limit
+
+
+def throw(error):
+    raise error
