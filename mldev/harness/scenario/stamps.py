@@ -228,7 +228,7 @@ def _days_from_first(dates: Column, orders: Iterable[str]) -> tuple[int, ...]:
         raise max(errors, key=lambda error: int(re.findall(r"\d+", str(error))[0]))
     # Nobody who writes dates with points puts the month first.
     if "." in dates.cells[0] and "dmy" in readings:
-        return readings["dmy"]
+        readings.pop("mdy", None)
     if len(set(readings.values())) > 1:
         raise ValidationError(
             f"dates such as {dates.cells[0]} and {dates.cells[-1]} can be read in several orders; "

@@ -88,6 +88,7 @@ def test_options(tmp_path):
         ("17/05/2024 09:30\n05/18/2024 09:30\n", "line 2: expected a whole date, with one order"),
         ("01/02/2024 09:30\n02/02/2024 09:30\n", "set date_order to 'dmy' or 'mdy'"),
         ("24/05/17 09:30\n24/05/18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
+        ("24.05.17 09:30\n24.05.18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
         ("17 May 2024 09:30\n17 May 2026 09:30\n", "line 2: expected a time within 366 days"),
         ("17 May 2024 13:30 PM\n", "line 1: expected a number such as 1.25, or a date"),
         ("31.3.2024 1:59 CET\n31.3.2024 3:00 CEST\n", "line 2: expected the first row's time zone"),
