@@ -63,7 +63,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._cancellations = 0
         self._turns = 0.0
         self._turn_weight = 1.0
-        self._settling = 0
+        self._settling = self._work_done = 0
+        self._has_called_itself = False
         self._thread_calls = ThreadCalls()
         self._older_threads = set(threading.enumerate())
         self._io = _Selector()
@@ -83,6 +84,16 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def note_progress(self) -> None:
         """Say that useful work was done, so that more of it at this instant is not a spin."""
         self._turns = 0.0
+        self._work_done += 1
+        if self._work_done == self.spin_limit:
+            self._warn(
+                "The virtual clock is still at %g s after much work. A model with no timing model "
+                "takes no time, so a loop that calls one until a later time will never end."
+            )
+
+    def _warn(self, message: str) -> None:
+        """Of what may be a mistake that never ends, or only slow work."""
+        logging.getLogger("mldev").warning(f"{message}\n%s", self.time(), describe_tasks(self))
 
     def call_at_ns(
         self,
@@ -160,6 +171,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         *args: *Args,
         context: contextvars.Context | None = None,
     ) -> asyncio.Handle:
+        is_coroutines = getattr(callback, "__qualname__", "").startswith("run_coroutine_threadsafe")
+        if is_coroutines and asyncio._get_running_loop() is self and not self._has_called_itself:
+            self._has_called_itself = True
+            self._warn(
+                "run_coroutine_threadsafe was called at %g s on the virtual loop's own thread, "
+                "where blocking functions run. A wait for its result will never end."
+            )
         traced: Any = self._thread_calls.traced(callback)
         return super().call_soon_threadsafe(traced, *args, context=context)
 
@@ -210,7 +228,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return events
         elif timers:
             self._now_ns = timers[0][0]
-            self._turns = 0.0
+            self._turns, self._work_done = 0.0, 0
         else:
             return self._wait_for_outside()
 
@@ -238,11 +256,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turns = 0.0
         events = self._io.wait(_HELD_WARNING_SECONDS)
         if not events:
-            logging.getLogger("mldev").warning(
+            self._warn(
                 "A to_thread call is holding the virtual clock at %g s. If it waits for virtual "
-                "time to pass, it will never end.\n%s",
-                self.time(),
-                describe_tasks(self),
+                "time to pass, it will never end."
             )
         return events
 

@@ -17,6 +17,8 @@ cdef class Ledger:
     cpdef long long count_unfinished(self) noexcept
     cpdef long long count_ended(self) noexcept
     cpdef list unfinished(self)
+    @cython.locals(op=Op)
+    cpdef bint holds_any(self, Queue queue, set models)
     @cython.locals(session=SessionState)
     cdef void accept(self, Op op, long long now, long long since)
     @cython.locals(session=SessionState, last=Op)

@@ -37,6 +37,13 @@ class Ledger:
         """Oldest first."""
         return in_order(self._unfinished.items())
 
+    def holds_any(self, queue: Queue, models: set[ScheduledModel]) -> bool:
+        """Whether `queue` has an unfinished op of one of these models."""
+        for op in self._unfinished.items():
+            if op._outlet.queue is queue and op._form.model in models:
+                return True
+        return False
+
     def accept(self, op: Op, now: int, since: int) -> None:
         model, queue = op._form.model, op._outlet.queue
         self.accepted += 1

@@ -12,9 +12,9 @@ cdef class Run(Line):
     cdef readonly EngineState engine
     cdef readonly ScheduledModel model
     cdef readonly long long nb_batches, length, nb_ops, started, due
-    cdef readonly bint chained, computing, abandoned
+    cdef readonly bint chained, computing, lending, abandoned
     cdef long long held_since, switch, took, ready
-    cdef bint lending, claims_calls, claims_time, has_deadlines
+    cdef bint claims_calls, claims_time, has_deadlines
     cdef dict corrupted
     cdef void begin_filling(self, ScheduledModel model) noexcept
     cdef bint has_room_for(self, Op op) noexcept

@@ -21,7 +21,7 @@ from mldev.device.deployment import Deployment, placement
 from mldev.device.driver import Driver
 from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
-from mldev.device.leases import lending
+from mldev.device.lending import lending
 from mldev.device.logs import log_failed_op
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair

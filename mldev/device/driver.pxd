@@ -6,14 +6,14 @@ from mldev.core.scheduler cimport Scheduler
 from mldev.device.crew cimport Crew
 
 cdef long long NEVER
-cdef object _running_loop, _this_thread, _STARTED
+cdef object _running_loop, _this_thread, _STARTED, _STOPPING
 
 @cython.final
 cdef class Driver:
     cdef readonly Scheduler scheduler
     cdef readonly Crew crew
     cdef readonly object name, loop, now, clock, threads, poller, watchers, tasks
-    cdef readonly dict deployments, leases, on_flush, on_stop
+    cdef readonly dict deployments, leases, lenders, on_flush, on_stop
     cdef object _work, _published, _alarm, _thread_id
     cdef list _cancelled
     cdef dict _drains

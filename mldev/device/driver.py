@@ -25,10 +25,10 @@ from mldev.engines.threads import Threads
 from mldev.errors import ErrorCode, StateError
 
 _running_loop, _this_thread = asyncio._get_running_loop, threading.get_ident
-_STARTED = DeviceState.STARTED
+_STARTED, _STOPPING = DeviceState.STARTED, DeviceState.STOPPING
 
-current_run: ContextVar[Run | None] = ContextVar("mldev.run", default=None)
-"""The run whose function the present code, or the code that started its task, is a part of."""
+current_lender: ContextVar[Any] = ContextVar("mldev.lender", default=None)
+"""That of the function which the present code, or the code that started its task, is a part of."""
 
 
 class Driver:
@@ -49,6 +49,7 @@ class Driver:
         self.loop: Any = None
         self.deployments: dict[ScheduledModel, Any] = {}
         self.leases: dict[Run, Any] = {}  # Those of the runs that are being computed.
+        self.lenders: dict[Any, None] = {}  # Of those whose functions await a device now.
         self.on_flush: dict[Queue, Callable[[Op], object] | None] = {}
         # Told when the device takes no more ops, and again when it has ended the last.
         self.on_stop: dict[Callable[[], object], None] = {}
@@ -161,9 +162,10 @@ class Driver:
 
     def accepts_ops(self) -> bool:
         """From the present caller. A stop finishes accepted ops, so their functions may go on."""
-        return self.scheduler.state is _STARTED or (
-            self.scheduler.state is DeviceState.STOPPING and current_run.get() in self.leases
-        )
+        if self.scheduler.state is _STOPPING:
+            lender = current_lender.get()
+            return lender is not None and lender.run in self.leases
+        return self.scheduler.state is _STARTED
 
     def enter_to_enqueue(self) -> int:
         """`enter`, and raise unless the device `accepts_ops`."""
@@ -173,7 +175,13 @@ class Driver:
         return now
 
     async def wait_for_room(self, admission: Admission, count: int, until: int | None) -> None:
-        """A stop turns all waiters away, and those whose ops it still accepts line up again."""
+        """A stop turns all waiters away, and those whose ops it still accepts line up again.
+
+        A function does not wait for the room of ops that may be waiting for it.
+        """
+        lender = current_lender.get()
+        if lender is not None and lender.may_hold_up(self, admission.queue):
+            return
         try:
             await admission.wait(self.clock, count, until)
         except StateError:

@@ -23,3 +23,9 @@ def log_stuck_call(model: str) -> None:
         model,
         STUCK_SECONDS,
     )
+
+
+def log_recursion(model: str) -> None:
+    _logger.warning(
+        "model %r has called itself. If it awaits that call, it needs concurrent=True to end", model
+    )

@@ -16,7 +16,7 @@ from itertools import islice
 from mldev.core.op import Op, Outlet
 from mldev.device.driver import Driver
 from mldev.device.intake import Burst, weigh
-from mldev.device.leases import lending
+from mldev.device.lending import lending
 from mldev.device.waiters import Admission, Waiters, join, require_configured
 from mldev.device.workers import MAX_HOLD_NS
 from mldev.errors import StateError
@@ -190,7 +190,7 @@ class Mapping:
                 if driver.accepts_ops() and not admission.room:
                     await driver.wait_for_room(admission, 1, None)
                 now = driver.enter_to_enqueue()
-                count = min(self._queue.room() - admission.reserved, len(burst.ops))
+                count = min(max(self._queue.room() - admission.reserved, 1), len(burst.ops))
                 self._ahead.note_accepted(count)
                 burst.submit(count, now)
         except StateError:

@@ -75,7 +75,8 @@ def test_many_ops_at_one_instant_are_no_spin(monkeypatch):
     assert mldev.simulate(main) == (3000, 0)
 
 
-def test_the_retrying_client_outlasts_an_hour_of_faults(capsys):
+def test_the_retrying_client_outlasts_an_hour_of_faults(capsys, caplog):
+    caplog.set_level("WARNING", "mldev")  # So that the example's own level is undone.
     runpy.run_path(EXAMPLES / "retrying_client.py", run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.startswith("2880 right answers in 6")

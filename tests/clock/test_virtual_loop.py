@@ -252,3 +252,29 @@ except KeyboardInterrupt:
             assert b"interrupted" in child.communicate(timeout=60)[0]
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize("pause", [0, 1])
+def test_much_work_at_one_instant_is_logged_once(short_fuse, caplog, pause):
+    async def main():
+        for _ in range(3000):
+            asyncio.get_running_loop().note_progress()
+            await asyncio.sleep(pause)
+
+    simulate(main)
+    assert caplog.text.count("no timing model") == (pause == 0)
+
+
+@pytest.mark.parametrize("on_thread", [False, True])
+def test_run_coroutine_threadsafe_on_the_loops_own_thread_is_logged_once(caplog, on_thread):
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        def send():
+            return asyncio.run_coroutine_threadsafe(asyncio.sleep(1), loop)
+
+        for _ in range(2):
+            await asyncio.wrap_future(await asyncio.to_thread(send) if on_thread else send())
+
+    simulate(main)
+    assert caplog.text.count("own thread") == (not on_thread)

@@ -1,7 +1,9 @@
-"""Functions that call a model of their own device."""
+"""Functions that call a model of their own device, or of one that calls theirs."""
 
 import asyncio
+import contextlib
 import sys
+from functools import partial
 
 import pytest
 
@@ -9,7 +11,7 @@ import mldev
 from mldev import Device, Op, OpError
 from mldev.faults import Hang
 from mldev.timing import Linear
-from support.functions import call, doubler, graph_of, now, sample, settle
+from support.functions import call, codes, doubler, graph_of, now, ops_of, sample, settle
 
 virtual = pytest.mark.mldev_virtual
 
@@ -272,3 +274,115 @@ async def test_a_stop_does_not_wait_for_a_later_call_to_a_hung_engine(way, stopp
         (_, (code, ended)) = await calls
     assert code is not None
     assert ended == pytest.approx(2, abs=0.01)
+
+
+@virtual
+@WAYS
+@pytest.mark.parametrize("timing", [None, Linear(1e-3)], ids=["untimed", "timed"])
+@pytest.mark.parametrize("between", [1, 2])
+async def test_a_function_calls_its_own_device_through_others(way, timing, between):
+    async with contextlib.AsyncExitStack() as stack:
+        home, *others = [
+            await stack.enter_async_context(Device(queue_size=2, timing=timing))
+            for _ in range(1 + between)
+        ]
+        model, called = await home.deploy(doubler()), home
+        for device in [*others, home]:
+            outer = graph_of(partial(way, called, model), concurrent=way is by_infer)
+            model, called = await device.deploy(outer), device
+        assert await answers(model, 6) == [None] * 6
+
+
+@virtual
+async def test_a_run_keeps_its_engine_while_it_awaits_a_device_that_does_not_call_back():
+    async with Device() as host, Device(engines=2, timing=Linear(1.0)) as card:
+        outer = await deploy_outer(host, await card.deploy(doubler()), concurrent=True)
+        assert await asyncio.gather(call(outer), call(outer)) == [(None, 1), (None, 2)]
+
+
+@virtual
+@pytest.mark.parametrize("depth", [1, 3])
+async def test_a_function_maps_on_the_queue_pair_that_its_callers_fill(depth):
+    async with Device(queue_size=2) as device:
+        model, (qp,) = await device.deploy(doubler()), device.queue_pairs
+        for _ in range(depth):
+            model = await deploy_outer(device, model, by_map)
+        results = [op.outputs[0].tolist() async for op in qp.map(ops_of(model, range(6)))]
+    assert results == [sample(2 * value).tolist() for value in range(6)]
+
+
+@virtual
+async def test_a_function_enqueues_on_the_queue_pair_that_a_map_of_its_callers_fills():
+    async with Device(queue_size=2) as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), by_burst)
+        ops = [op async for op in device.queue_pairs[0].map(ops_of(outer, range(6)))]
+    assert codes(ops) == [None] * 6
+
+
+@virtual
+async def test_a_function_waits_for_room_in_a_queue_of_its_own():
+    depths = []
+
+    async def by_bursts(device, inner, rows):
+        async def feed():
+            for _ in range(6):
+                await qp.enqueue_burst([Op(inner, rows)])
+                depths.append(qp.in_flight)
+
+        async def drain():
+            return [await qp.dequeue_burst(1) for _ in range(6)][-1][0].outputs[0]
+
+        return (await asyncio.gather(feed(), drain()))[1]
+
+    async with Device(queue_size=2, timing=Linear(0.1)) as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), by_bursts)
+        (qp,) = device.queue_pairs
+        assert await answers(outer, 1) == [None]
+    assert max(depths) == 2
+
+
+@virtual
+async def test_a_function_that_dequeues_behind_its_own_op_is_told_so():
+    async with Device() as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), by_burst)
+        op, (qp,) = Op(outer, sample(1)), device.queue_pairs
+        await qp.enqueue_burst([op])
+        await asyncio.sleep(1)
+    assert "a queue pair of its own" in op.error.message
+
+
+@virtual
+async def test_a_concurrent_function_calls_itself_deeper_than_its_queue():
+    @mldev.batch(concurrent=True, queue_size=2, max_size=1)
+    async def leaves(depths):
+        return [sum(await leaves.many([depth - 1] * 2)) if depth else 1 for depth in depths]
+
+    assert await leaves.many([4, 3, 2]) == [16, 8, 4]
+
+
+@virtual
+async def test_a_function_that_awaits_itself_is_told_that_it_needs_concurrent():
+    @mldev.batch
+    async def count(depths):
+        return [1 + await count(depth - 1) if depth else 0 for depth in depths]
+
+    with pytest.raises(mldev.StateError, match="concurrent=True"):
+        await count(2)
+    assert await count(0) == 0
+
+
+@virtual
+@pytest.mark.parametrize("awaited", [True, False])
+async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(awaited, caplog):
+    tasks = []
+
+    @mldev.batch
+    async def again(items):
+        if items == ["first"]:
+            tasks.append(asyncio.create_task(again("second")))
+            await asyncio.wait(tasks, timeout=5 if awaited else 0.1)
+        return items
+
+    assert (await again("first"), await tasks[0]) == ("first", "second")
+    await asyncio.sleep(5)
+    assert ("concurrent=True" in caplog.text) is awaited
