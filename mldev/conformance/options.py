@@ -18,7 +18,10 @@ MAX_MODELS = 8
 
 @attrs.frozen
 class FileList:
-    """The files of one model's inference test."""
+    """The files of one model's inference test, as in `--filelist`.
+
+    `input` and `reference` are raw tensors. The first result is written to `output`.
+    """
 
     model: Path = attrs.field(converter=Path)
     input: Path = attrs.field(converter=Path)
@@ -27,6 +30,7 @@ class FileList:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read `model,input,output[,reference]`."""
         fields = text.split(",")
         if len(fields) not in (3, 4) or not all(fields):
             raise ValidationError(
@@ -64,7 +68,12 @@ def _between(low: int, high: int) -> Callable[[object, "attrs.Attribute[int]", i
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """One command line. A test ignores the options that it has no use for."""
+    """One command line of `mldev test`, with a field for each flag.
+
+    `test` is "device_ops", "model_ops", "inference_ordered" or "inference_interleave".
+    `model_ops` needs `models`, and the inference tests need `filelist`. A test ignores the options
+    that it has no use for. `tolerance` is a percentage. The last four are those of `Device.load`.
+    """
 
     test: str = "device_ops"
     dev_id: int = attrs.field(default=0, validator=_between(0, 2**15 - 1))

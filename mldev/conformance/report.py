@@ -8,6 +8,8 @@ import attrs
 
 
 class Result(enum.StrEnum):
+    """A test's verdict. It is `UNSUPPORTED` if it asks for more than the device's limits."""
+
     SUCCESS = "Success"
     FAILED = "Failed"
     UNSUPPORTED = "Unsupported"
@@ -28,7 +30,11 @@ class Measurement:
 
 @attrs.define(kw_only=True)
 class Report:
-    """`steps` says which named steps passed. `statistics` holds titled extended statistics."""
+    """What `run_test` found. `result` is the verdict, and `messages` say what went wrong.
+
+    `steps` says which named steps passed. `statistics` holds titled extended statistics, and
+    `measurements` the latency and throughput of inference.
+    """
 
     test: str
     result: Result = Result.SUCCESS
@@ -39,6 +45,7 @@ class Report:
     advance: Callable[[int], object] = attrs.field(repr=False, eq=False)
 
     def fail(self, message: str) -> None:
+        """Fail the test, for this reason."""
         self.result = Result.FAILED
         self.messages.append(message)
 
