@@ -4,44 +4,141 @@ import contextlib
 import csv
 import gzip
 import io
-import itertools
 import json
+import math
 import os
 import re
 import reprlib
 import statistics
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TextIO, TypeAlias
+from decimal import Decimal
+from itertools import chain, compress, islice, pairwise, repeat, tee, zip_longest
+from typing import Any, NamedTuple, NoReturn, TextIO, TypeVar
 
 from mldev.errors import ValidationError
-from mldev.files.cells import Column, is_data, same_heading, unit_in, words
 
-MAX_LINE = 8 << 20
-MAX_COLUMNS = 4096
+_T = TypeVar("_T")
 
-_Row: TypeAlias = tuple[int, list[Any]]
-# The header is looked for in this many rows.
-_TOP = 50
+# Each unit's nanoseconds, and how headings spell it.
+_UNITS = {
+    "ms": (10**6, "ms|msecs?|millis|millisec(?:ond)?s?"),
+    "us": (10**3, "[uμ]s|[uμ]secs?|micros|microsec(?:ond)?s?"),
+    "ns": (1, "ns|nsecs?|nanos|nanosec(?:ond)?s?"),
+    "s": (10**9, "s|secs?|seconds?"),
+    "min": (60 * 10**9, "mins?|minutes?"),
+    "h": (3600 * 10**9, "h|hrs?|hours?"),
+    "d": (86_400 * 10**9, "days"),
+}
+NS_PER_UNIT = {unit: nanoseconds for unit, (nanoseconds, _) in _UNITS.items()}
+_NUMBER = r"\W?\d[\d\W_T]*([a-zμµ]{1,3}|E[-+]?\d+)?|nan|inf"
+_TIME = r"\W?(\d|[a-z]{3}\W|[a-z]+\W+\d+,).*\d:\d\d.*"
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,\s'\u2019]\d{3})+(\.\d*)?")
+_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_MAX_LINE = 8 << 20
+_MAX_COLUMNS = 4096
+_TOP = 50  # The rows among which the header is looked for.
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def words(heading: str) -> str:
+    """A heading's words in lower case: "timeMs" and "Time (ms)" are both "time ms"."""
+    spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=\d))(?=[A-Z])", " ", heading[:200])
+    text = folded(spaced).replace("/", " per ").replace("%", " pct ")
+    return " ".join(re.findall(r"[^\W_]+", text))
+
+
+def unit_in(heading: str) -> str | None:
+    """The unit of time that a heading names, other than that of a rate."""
+    text = words(heading)
+    return next((u for u in _UNITS if re.search(rf"(?<!per )\b({_UNITS[u][1]})\b", text)), None)
+
+
+def is_data(cell: str) -> bool:
+    """Whether a cell holds a number or a time, in any spelling."""
+    return len(cell) < 200 and re.fullmatch(f"{_NUMBER}|{_TIME}", cell, re.IGNORECASE) is not None
+
+
+class Column(NamedTuple):
+    """Some cells of one column, and the lines that they are on."""
+
+    lines: list[int]
+    cells: list[str]
+
+    def only(self, keep: Sequence[object]) -> "Column":
+        return Column(list(compress(self.lines, keep)), list(compress(self.cells, keep)))
+
+    def refuse(self, index: int, expected: str) -> NoReturn:
+        got = reprlib.repr(self.cells[index])
+        raise ValidationError(f"line {self.lines[index]}: expected {expected}, got {got}")
+
+    def require(self, holds: Sequence[object], expected: str) -> None:
+        if not all(holds):
+            self.refuse(list(map(bool, holds)).index(False), expected)
+
+    def parse(self, parse: Callable[[str], _T], expected: str) -> list[_T]:
+        values: list[_T] = []
+        try:
+            values.extend(map(parse, self.cells))
+        except (ValueError, ArithmeticError):
+            self.refuse(len(values), expected)
+        return values
+
+    def decimal_mark(self, doubtful: str = ",") -> str:
+        """The mark, if any cell has one. 1,234 alone proves nothing, and nor does 1.200 by 900."""
+        marked = (cell for cell in self.cells if "." in cell or "," in cell)
+        if proof := next((cell for cell in marked if not _EITHER_MARK.fullmatch(cell)), None):
+            return max(".,", key=proof.rfind)
+        for mark in doubtful + "." * (3 in map(len, self.cells)):
+            expected = "a decimal point and no thousands separator, since this mark may be either"
+            self.require([mark not in cell for cell in self.cells], expected)
+        return "." if "." in "".join(self.cells) else ""
+
+    def numbers(self, mark: str, expected: str) -> list[Decimal]:
+        """Exact ones, since a float would lose digits of an epoch time."""
+
+        def read(cell: str) -> Decimal:
+            cell = cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell
+            return Decimal(re.sub(r"[^-.\d]", "", cell) if _THOUSANDS.fullmatch(cell) else cell)
+
+        expected += ", with a decimal comma as in other rows" if mark == "," else ""
+        numbers = self.parse(read, expected)
+        self.require(list(map(Decimal.is_finite, numbers)), expected)
+        return numbers
+
+    def whole_numbers(self, what: str, lowest: int) -> list[int]:
+        expected = f"a whole {what} of {lowest} or more"
+        if "".join(self.cells).isdecimal():  # `int` is several times as quick.
+            numbers: list[Any] = self.parse(int, expected)
+        else:
+            numbers = self.numbers(self.decimal_mark(doubtful=""), expected)
+        self.require([lowest <= n <= 2**31 and not n % 1 for n in numbers], expected)
+        return list(map(int, numbers))
+
+
 @contextlib.contextmanager
 def open_text(
-    path: str | os.PathLike[str], max_bytes: int, max_rows: int | None = None
-) -> Iterator[io.TextIOWrapper]:
+    path: str | os.PathLike[str], max_bytes: int, max_rows: float = math.inf
+) -> Iterator[TextIO]:
     """Open a UTF-8 file, gzipped or not. A `ValidationError` in the block gets its name."""
     try:
         with open(path, "rb") as file:
-            # A pipe cannot be read twice.
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
             data: Any = file if file.seekable() else io.BytesIO(file.read(max_bytes + 1))
-            is_gzip = data.read(2) == b"\x1f\x8b"
-            data.seek(0)
-            data = gzip.open(data) if is_gzip else data  # noqa: SIM115
-            with io.TextIOWrapper(data, "utf-8-sig") as text:
-                _check_limits(text, data.tell, max_bytes, max_rows)
+            with io.TextIOWrapper(gzip.open(data) if is_gzip else data, "utf-8-sig") as text:
+                lines = 0  # A quick first pass refuses a file past a limit before it is parsed.
+                while block := text.read(1 << 16) + text.readline(_MAX_LINE):
+                    lines += block.count("\n")
+                    _limit("the file", text.buffer.tell() / 2**20, max_bytes >> 20, "MiB")
+                    _limit("a line", len(block) / 2**20, _MAX_LINE >> 20, "MiB")
+                    _limit("the file", lines - _TOP, max_rows, "rows")
                 text.seek(0)
                 yield text
     except UnicodeDecodeError:
@@ -52,122 +149,77 @@ def open_text(
         raise ValidationError(f"{path}: {error}") from None
 
 
-def _check_limits(
-    text: io.TextIOWrapper, bytes_read: Callable[[], int], max_bytes: int, max_rows: int | None
-) -> None:
-    """A quick first pass, so that a file past a limit is refused before any row is parsed."""
-    lines = 0
-    while block := text.read(1 << 16) + text.readline(MAX_LINE):
-        lines += block.count("\n")
-        if bytes_read() > max_bytes:
-            raise ValidationError(f"the file is above the limit of {max_bytes >> 20:,} MiB")
-        if len(block) - block.rfind("\n", 0, -1) > MAX_LINE:
-            raise ValidationError(f"a line is above the limit of {MAX_LINE >> 20} MiB")
-        if max_rows and lines > max_rows + _TOP:
-            raise ValidationError(f"the file is above the limit of {max_rows:,} rows")
-        if "\0" in block:
-            raise ValidationError("expected UTF-8 text, got NUL bytes; save it as UTF-8")
+def _limit(what: str, size: float, limit: float, unit: str) -> None:
+    if size > limit:
+        raise ValidationError(f"{what} is above the limit of {limit:,} {unit}")
 
 
 class TableReader:
-    """The rows of a table, without titles, comments and empty rows.
+    """The rows of a table, without titles, comments, empty rows and repeats of the header.
 
     `is_known` tells the headings that the caller looks for, and so which row is the header.
-    `headings` are empty if there is none. `first` is the first row of data, from `first_line`.
+    `headings` are blank if there is none. `top` holds the first rows of data, from `first_line`.
     """
 
     def __init__(self, text: TextIO, is_known: Callable[[str], object]) -> None:
-        filled = (line for line in text if line.strip() and not line.startswith("#"))
-        sample = [line.strip(" ") for line in itertools.islice(filled, 2 * _TOP)]
+        sample = list(islice((line for line in text if line.strip() and line[0] != "#"), _TOP * 2))
+        is_json = re.match(r'\s*(\[\s*)?\{\s*"', "".join(sample[:3]))
         text.seek(0)
-        if re.match(r'(\[\s*)?\{\s*"', "".join(sample[:3])):
-            self.headings, self._rows = _read_json_lines(text)
-            self._as_text: Callable[[Any], str] = lambda value: str(value).strip()
-        else:
-            self.headings, self._rows = _read_csv(text, _separator(sample), is_known)
-            self._as_text = str.strip
-        if (first := next(self._rows, None)) is None:
+        rows = _json_rows(text) if is_json else _csv_rows(text, _separator(sample), is_known)
+        numbered = list(islice(rows, _TOP))
+        _limit("a row", max((len(row) for _, row in numbered), default=0), _MAX_COLUMNS, "columns")
+        top = [[str(cell).strip() for cell in row] for _, row in numbered]
+        headings, start = (top[0], 1) if is_json else _find_header(top, is_known)
+        if start >= len(top):
             raise ValidationError("expected a header and rows of numbers or times, found none")
-        self._rows = itertools.chain([first], self._rows)
-        self.headings = self.headings or [""] * len(first[1])
-        self.first_line, self.first = first[0], list(map(self._as_text, self._fit(*first)))
-
-    def find(self, heading: str) -> list[int]:
-        """The columns with this heading, whatever its case and punctuation."""
-        exact = [index for index, each in enumerate(self.headings) if each == heading]
-        return exact or [i for i, each in enumerate(self.headings) if same_heading(each, heading)]
+        self.headings, self.first_line = headings or [""] * len(top[start]), numbered[start][0]
+        self.top = [self._fit(numbered[at][0], top[at]) for at in range(start, len(top))]
+        # Files that were joined end to end repeat their header.
+        self._rows, self._above = chain(numbered[start:], rows), [r for _, r in numbered[:start]]
 
     def columns(self, indices: Iterable[int], size: int) -> Iterator[dict[int, Column]]:
         """Yield these columns of `size` rows at a time."""
-        width = len(self.headings)
-        while True:
+        width, rows = len(self.headings), (row for row in self._rows if row[1] not in self._above)
+        for first in rows:
             # One flat list, since thousands of live rows would keep the garbage collector busy.
             lines, flat = [], []
-            for line, cells in itertools.islice(self._rows, size):
+            for line, cells in chain([first], islice(rows, size - 1)):
                 lines.append(line)
                 flat += cells if len(cells) == width else self._fit(line, cells)
-            if not lines:
-                return
-            label = flat[-width]
-            if _TOTAL.fullmatch(str(label)) and flat[::width].count(label) == 1:
-                raise ValidationError(f"line {lines[-1]}: {label!r} sums up other rows; remove it")
-            yield {i: Column(lines, list(map(self._as_text, flat[i::width]))) for i in indices}
+            if _TOTAL.fullmatch(str(label := flat[-width])) and flat[::width].count(label) == 1:
+                raise ValidationError(f"line {line}: {label!r} sums up other rows; remove it")
+            yield {i: Column(lines, [str(c).strip() for c in flat[i::width]]) for i in indices}
 
-    def _fit(self, line: int, cells: list[Any]) -> list[Any]:
+    def _fit(self, line: int, cells: list[str]) -> list[str]:
         width = len(self.headings)
         if "".join(cells[width:]).strip():
             raise ValidationError(
                 f"line {line}: {len(cells)} cells, where the top row has {width}; write decimals "
                 "with a point, and quote text that holds a comma"
             )
-        return (cells + [""] * (width - len(cells)))[:width]
+        return (cells + [""] * width)[:width]
 
 
-def _read_json_lines(lines: TextIO) -> tuple[list[str], Iterator[_Row]]:
+def _json_rows(text: TextIO) -> Iterator[tuple[int, list[Any]]]:
+    """The keys of the first objects, and then each object's values."""
+    objects = _json_objects(text)
+    top = list(islice(objects, _TOP))
+    yield 0, (keys := list({key: None for _, row in top for key in row}))
+    yield from ((line, list(map(row.get, keys, repeat("")))) for line, row in chain(top, objects))
+
+
+def _json_objects(text: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
     # Numbers stay text, since a float would lose digits of an epoch time.
     decode = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
-
-    def read() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(map(str.strip, lines), 1):
-            try:
-                row, end = decode(line)
-            except (ValueError, RecursionError):
-                row = end = None
-            if end == len(line) and type(row) is dict:
-                yield number, row
-            elif line:
-                got = reprlib.repr(line)
-                raise ValidationError(f"line {number}: expected one JSON object, got {got}")
-
-    objects = read()
-    top = list(itertools.islice(objects, _TOP))
-    keys = list({key: None for _, row in top for key in row})
-    _check_width(len(keys))
-    rows, blanks = itertools.chain(top, objects), itertools.repeat("")
-    return keys, ((number, list(map(row.get, keys, blanks))) for number, row in rows)
-
-
-def _read_csv(
-    text: TextIO, separator: str, is_known: Callable[[str], object]
-) -> tuple[list[str], Iterator[_Row]]:
-    first_line = text.readline()
-    above: list[list[str]] = []
-    blocks = _split(itertools.chain([first_line], text), separator, above)
-    rows = itertools.chain.from_iterable(blocks)
-    top = [(line, list(map(str.strip, cells))) for line, cells in itertools.islice(rows, _TOP)]
-    _check_width(max((len(cells) for _, cells in top), default=0))
-    headings, start = _find_header([cells for _, cells in top], is_known)
-    if not headings and first_line.startswith("#"):  # As `numpy.savetxt` writes them.
-        comment = [cell.strip(' "\n') for cell in first_line[1:].split(separator)[:MAX_COLUMNS]]
-        headings = comment if any(map(is_known, comment)) else []
-    # Files that were joined end to end repeat their header.
-    above += [cells for _, cells in top[:start]]
-    return headings, itertools.chain((row for row in top[start:] if row[1] not in above), rows)
-
-
-def _check_width(columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise ValidationError(f"{columns:,} columns are above the limit of {MAX_COLUMNS:,}")
+    for number, line in enumerate(map(str.strip, text), 1):
+        try:
+            row, end = decode(line)
+        except (ValueError, RecursionError):
+            row = end = None
+        if end == len(line) and type(row) is dict:
+            yield number, row
+        elif line:
+            Column([number], [line]).refuse(0, "one JSON object")
 
 
 def _separator(sample: list[str]) -> str:
@@ -177,56 +229,38 @@ def _separator(sample: list[str]) -> str:
     return statistics.mode([first[0] if first else "," for first in firsts] or ",")
 
 
-def _split(
-    lines: Iterable[str], separator: str, skipped: list[list[str]]
-) -> Iterator[Iterable[_Row]]:
-    """Yield blocks of rows, but for empty ones, comments and those in `skipped`."""
-    lines, again = itertools.tee(lines)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+def _csv_rows(
+    text: TextIO, separator: str, is_known: Callable[[str], object]
+) -> Iterator[tuple[int, list[Any]]]:
+    (lines, again), line = tee(text), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
-        # Few enough rows that they are gone before the garbage collector looks at them.
-        while rows := list(itertools.islice(reader, 256)):
-            raw = list(itertools.islice(again, reader.line_num - line + 1))
-            numbers = list(range(line, line + len(rows)))
-            if len(raw) > len(rows):  # A cell spans lines, or a stray quote has swallowed rows.
-                strict = csv.reader(raw, reader.dialect, strict=True)
-                for index, _ in enumerate(strict):
-                    numbers[index], line = line, numbers[0] + strict.line_num
-            line = reader.line_num + 1
-            texts = list(map(str.strip, map("".join, rows)))
-            block = zip(numbers, rows, strict=True)
-            # The first block is where the caller finds what to skip.
-            is_plain = numbers[0] > 1 and min(texts) >= "$" and not any(r in rows for r in skipped)
-            yield block if is_plain else (r for r in block if _is_row(r[1]) and r[1] not in skipped)
+        for cells, raw in zip(reader, again, strict=True):
+            if more := reader.line_num - line:  # Unless a stray quote has swallowed these rows.
+                list(csv.reader([raw, *islice(again, more)], reader.dialect, strict=True))
+            if raw[0].isalnum() or ("".join(cells).strip("# \t") and not _COMMENT.match(cells[0])):
+                yield line, cells
+            elif line == 1 and any(map(is_known, cells[:_MAX_COLUMNS])):
+                yield line, [cells[0][1:], *cells[1:]]  # `numpy.savetxt` comments its header out.
+            line += 1 + more
     except csv.Error as error:
         raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
 
 
-def _is_row(cells: list[str]) -> bool:
-    return "".join(cells).strip() not in ("", "#") and not _COMMENT.match(cells[0])
-
-
-def _find_header(
-    top: Sequence[list[str]], is_known: Callable[[str], object]
-) -> tuple[list[str], int]:
+def _find_header(top: list[list[str]], is_known: Callable[[str], object]) -> tuple[list[str], int]:
     """The headings, if any, and the index of the first row of data."""
-    first = next((at for at, cells in enumerate(top) if any(map(is_data, cells))), len(top))
-    known = []
-    for at, cells in enumerate(top[:-1]):
-        named, start = cells, at + 1
-        units = [cell if unit_in(cell) and " " not in words(cell) else "" for cell in top[start]]
-        if any(units) and not any(is_data(cell) or is_known(cell) for cell in top[start]):
-            pairs = itertools.zip_longest(cells, units, fillvalue="")
-            named, start = [f"{cell} {unit}".strip() for cell, unit in pairs], start + 1
+    first = next((at for at, row in enumerate(top) if any(map(is_data, row))), len(top))
+    named = []
+    for start, (row, below) in enumerate(pairwise(top), 1):
+        units = [cell if unit_in(cell) and " " not in cell else "" for cell in below]
+        if any(units) and not any(is_data(cell) or is_known(cell) for cell in below):
+            row = [" ".join(pair).strip() for pair in zip_longest(row, units, fillvalue="")]
+            start, below = start + 1, top[min(start + 1, len(top) - 1)]
         # Details above a header may hold numbers, so data under a known heading counts first.
-        stacked = zip(cells, top[min(start, len(top) - 1)], strict=False)
-        if any(is_known(cell) and is_data(below) for cell, below in stacked):
-            return named, start
-        if at < first and any(map(is_known, cells)):
-            known.append((named, start))
-    if known:
-        return known[0]
-    # One cell above several is a title.
-    filled = [sum(map(bool, cells)) for cells in top]
+        if any(is_known(cell) and is_data(under) for cell, under in zip(row, below, strict=False)):
+            return row, start
+        if start <= first and any(map(is_known, row)):
+            named.append((row, start))
+    filled = [sum(map(bool, row)) for row in top]  # One cell above several is a title.
     is_headed = 0 < first < len(top) and filled[first - 1] >= min(2, filled[first])
-    return top[first - 1] if is_headed else [], first
+    return named[0] if named else (top[first - 1] if is_headed else [], first)

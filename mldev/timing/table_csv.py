@@ -6,8 +6,7 @@ from typing import TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
 from mldev.errors import ValidationError
-from mldev.files.cells import NS_PER_UNIT, Column, Numbers, is_data, unit_in, words
-from mldev.files.tables import TableReader
+from mldev.files.tables import NS_PER_UNIT, Column, TableReader, is_data, unit_in, words
 
 _UNITS = ("s", "ms", "us", "ns")
 _BATCHES = re.compile(r"((nb|num|n|number of) )?batch(es)?( ?(size|count))?s?( n)?|bs|n")
@@ -21,7 +20,6 @@ _NOT_A_RUN_TIME = re.compile(
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
 # No file within the size limit has more, unless its rows are far shorter than its header.
 _MAX_CELLS = 1 << 23
-_A_TIME = "a time such as 1.5 or 1.5 ms"
 
 
 def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int, list[float]]:
@@ -30,9 +28,9 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
         raise ValidationError(f"unit: expected one of {', '.join(_UNITS)}, got {unit!r}")
     table = TableReader(text, _names_batches)
     headings = table.headings
-    if not any(headings) and sum(map(bool, table.first)) == 2:
+    if not any(headings) and sum(map(bool, table.top[0])) == 2:
         names = iter(["batches", "time"])
-        headings = [next(names) if cell else "" for cell in table.first]
+        headings = [next(names) if cell else "" for cell in table.top[0]]
     batch_indices = [index for index, heading in enumerate(headings) if _names_batches(heading)]
     if len(batch_indices) != 1:
         raise ValidationError(
@@ -53,7 +51,7 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
     pairs = zip(columns[batch_index].cells, columns[time_index].cells, strict=True)
     keep = [time or is_data(batches) for batches, time in pairs]
     columns = {index: each.only(keep) for index, each in columns.items()}
-    sizes = Numbers("a whole batch size of 1 or more").read_whole(columns[batch_index], 1)
+    sizes = columns[batch_index].whole_numbers("batch size", 1)
     for index in set(settings) - {time_index, batch_index}:
         _check_one_setting(headings[index], columns[index], sizes)
     samples: dict[int, list[float]] = {}
@@ -101,19 +99,20 @@ def _time_column(headings: list[str], batch_index: int, column: str | None) -> i
 def _check_one_setting(heading: str, column: Column, sizes: list[int]) -> None:
     first: dict[int, str] = {}
     column.require(
-        (first.setdefault(n, cell) == cell for n, cell in zip(sizes, column.cells, strict=True)),
+        [first.setdefault(n, cell) == cell for n, cell in zip(sizes, column.cells, strict=True)],
         f"the same {heading!r} as in earlier rows of this batch size, to measure one thing",
     )
 
 
 def _seconds(column: Column, column_unit: str | None = None) -> list[float]:
     parts = [re.split(r"(?<=[\d.])\s*(?=[^\W\d]+$)", cell[:200]) for cell in column.cells]
-    numbers = Numbers(_A_TIME).read(Column(column.lines, [part[0] for part in parts]))
+    bare = Column(column.lines, [part[0] for part in parts])
+    numbers = bare.numbers(bare.decimal_mark(), "a time such as 1.5 or 1.5 ms")
     units = [_unit(part[1]) if part[1:] else column_unit for part in parts]
     column.require(units, "a unit in the cell, in a heading such as 'time (ms)', or as unit=")
     seconds = [
         float(number) / (NS_PER_SECOND / NS_PER_UNIT[str(unit)])
         for number, unit in zip(numbers, units, strict=True)
     ]
-    column.require((0 <= each <= MAX_SECONDS for each in seconds), f"0 to {MAX_SECONDS:g} seconds")
+    column.require([0 <= each <= MAX_SECONDS for each in seconds], f"0 to {MAX_SECONDS:g} seconds")
     return seconds

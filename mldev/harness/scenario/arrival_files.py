@@ -16,8 +16,7 @@ import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.cells import NS_PER_UNIT, Column, Numbers, folded, same_heading, unit_in, words
-from mldev.files.tables import TableReader, open_text
+from mldev.files.tables import NS_PER_UNIT, Column, TableReader, folded, open_text, unit_in, words
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
 from mldev.harness.scenario.stamps import DATE_ORDERS, is_date, stamps_like
@@ -92,7 +91,7 @@ class ArrivalFile:
             time_index = self._time_column(table)
             heading = table.headings[time_index]
             unit = self.unit or unit_in(heading)
-            stamps = stamps_like(table.first[time_index], unit, self.date_order)
+            stamps = stamps_like(table.top[0][time_index], unit, self.date_order)
             details = _Details(self, table, time_index)
             for columns in table.columns({time_index, *details.indices}, _ROWS_AT_ONCE):
                 stamps.add(columns[time_index])
@@ -103,7 +102,7 @@ class ArrivalFile:
                 times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
                 if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
                     raise ValidationError(
-                        f"times such as {table.first[time_index]} have lost their last digits, as "
+                        f"times such as {table.top[0][time_index]} have lost their last digits, as "
                         "in a spreadsheet; export the log again, or set scatter to false"
                     )
             else:
@@ -118,7 +117,7 @@ class ArrivalFile:
 
     def _is_time_heading(self, heading: str) -> bool:
         if isinstance(self.column, str):
-            return same_heading(heading, self.column)
+            return _is_same(heading, self.column)
         found = {word for word in words(heading).split() if unit_in(word) is None}
         if found == {"request", "time"}:  # In nginx's logs, it is how long the request took.
             return False
@@ -128,19 +127,19 @@ class ArrivalFile:
         if self.column is not None:
             return _find(table, "column", self.column)
         named = [i for i, heading in enumerate(table.headings) if self._is_time_heading(heading)]
-        dates = [index for index, cell in enumerate(table.first) if is_date(cell)]
+        dates = [index for index, cell in enumerate(table.top[0]) if is_date(cell)]
         # Beside a date, a number called "time" may be a latency.
         found = named if set(named) & set(dates) else named + dates
-        found = found or [index for index, cell in enumerate(table.first) if cell]
+        found = found or [index for index, cell in enumerate(table.top[0]) if cell]
         if len(found) != 1:
-            choices = reprlib.repr(table.headings if any(table.headings) else table.first)
+            choices = reprlib.repr(table.headings if any(table.headings) else table.top[0])
             raise ValidationError(
                 f"line {table.first_line}: cannot tell which of {choices} is the arrival time; "
                 "set column to its heading, or to its number counted from 1"
             )
         # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
         split = r":\d\d\n\d{3} " if any(table.headings) else r":\d\d\n\d{3}\b"
-        if re.search(split, "\n".join(pair := table.first[found[0] :][:2])):
+        if re.search(split, "\n".join(pair := table.top[0][found[0] :][:2])):
             raise ValidationError(
                 f"line {table.first_line}: {reprlib.repr(pair[1])} may start with the time's "
                 "milliseconds; write them after a point, or set column if it does not"
@@ -152,10 +151,17 @@ class ArrivalFile:
         return found[0]
 
 
+def _is_same(heading: str, other: str) -> bool:
+    """Whatever the case and punctuation. "INPUTTOKENS" no longer shows where its words part."""
+    return words(heading).replace(" ", "") == words(other).replace(" ", "")
+
+
 def _find(table: TableReader, key: str, column: str | int) -> int:
     if isinstance(column, int):
         return fields.as_count(column, key, 1, len(table.headings)) - 1
-    if not (found := table.find(column)):
+    found = [index for index, each in enumerate(table.headings) if each == column]
+    found = found or [i for i, each in enumerate(table.headings) if _is_same(each, column)]
+    if not found:
         hint = fields.nearest(column, table.headings)
         raise ValidationError(f"{key}: there is no heading {column!r}; {hint}")
     if len(found) > 1:
@@ -185,11 +191,11 @@ class _Details:
         ]
         named = {"length": file.length_column, "count": file.count_column}
         self._numbers = {
-            what: (_find(table, f"{what}_column", column), Numbers(f"a whole {what} of 0 or more"))
+            what: _find(table, f"{what}_column", column)
             for what, column in named.items()
             if column is not None and column is not False
         }
-        self.indices = {index for index, _ in [*self._tests, *self._numbers.values()]}
+        self.indices = {*(index for index, _ in self._tests), *self._numbers.values()}
         self._parts: dict[str, list[Array]] = {what: [] for what in ("kept", *self._numbers)}
         for index, heading in enumerate(table.headings if file.count_column is None else ()):
             if index not in {time_index, *self.indices} and _COUNTS.search(words(heading)):
@@ -199,16 +205,16 @@ class _Details:
                 )
 
     def index_of(self, what: str) -> int:
-        return self._numbers[what][0]
+        return self._numbers[what]
 
     def add(self, columns: dict[int, Column]) -> None:
         kept = np.ones(len(next(iter(columns.values())).cells), bool)
         for index, equals in self._tests:
             kept &= list(map(equals, columns[index].cells))
         self._parts["kept"].append(kept)
-        for what, (index, numbers) in self._numbers.items():
+        for what, index in self._numbers.items():
             column = columns[index].only(kept.tolist()) if self._tests else columns[index]
-            self._parts[what].append(np.array(numbers.read_whole(column, 0), np.int64))
+            self._parts[what].append(np.array(column.whole_numbers(what, 0), np.int64))
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
         whole = {what: np.concatenate(self._parts.pop(what)) for what in list(self._parts)}

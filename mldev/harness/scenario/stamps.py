@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.cells import NS_PER_UNIT, Column, Numbers
+from mldev.files.tables import NS_PER_UNIT, Column
 from mldev.harness.scenario.fields import MAX_SECONDS, NS
 from mldev.tensor import Array
 
@@ -89,13 +89,15 @@ class _NumberStamps(Stamps):
     def __init__(self, unit: str | None) -> None:
         super().__init__()
         self.unit, self.tick, self._has_unit = unit or "s", MAX_SECONDS * NS, unit is not None
-        self._numbers = Numbers(_EXPECTED)
+        self._mark = ""
         self._first: decimal.Decimal | None = None
 
     def _read(self, column: Column) -> list[int]:
-        numbers, scale = self._numbers.read(column), decimal.Decimal(NS_PER_UNIT[self.unit])
+        self._mark = self._mark or column.decimal_mark()
+        numbers = column.numbers(self._mark, _EXPECTED)
+        scale = decimal.Decimal(NS_PER_UNIT[self.unit])
         if max(map(decimal.Decimal.adjusted, numbers)) >= 30:
-            column.require((number.adjusted() < 30 for number in numbers), _EXPECTED)
+            column.require([number.adjusted() < 30 for number in numbers], _EXPECTED)
         if self._first is None:
             self._first = numbers[0]
         first = self._first
@@ -112,7 +114,7 @@ class _NumberStamps(Stamps):
                 f'the times {doubt}, so they may not be seconds; set unit to "s", "ms", "us", '
                 '"ns", "min", "h" or "d"'
             )
-        self._numbers = Numbers(_EXPECTED)  # An origin need not have the file's decimal mark.
+        self._mark = ""  # An origin need not have the file's decimal mark.
         return super().finish(origin)
 
     def _doubt(self) -> str | None:
@@ -180,7 +182,7 @@ class _SpelledStamps(_IsoStamps):
     def _read(self, column: Column) -> list[int]:
         dates, moments, zones = zip(*column.parse(_split_spelled, _EXPECTED), strict=True)
         self._zone = zones[0] if self._zone is None else self._zone
-        column.require((zone == self._zone for zone in zones), "the first row's time zone")
+        column.require([zone == self._zone for zone in zones], "the first row's time zone")
         for line, date in zip(column.lines, dates, strict=True):
             if date not in self._dates:
                 self._dates[date] = len(self._dates)
@@ -220,7 +222,7 @@ def _days_from_first(dates: Column, orders: Iterable[str]) -> tuple[int, ...]:
         try:
             expected = "a whole date, with one order of day, month and year in all rows"
             days = dates.parse(lambda text: _as_date(text, order).toordinal(), expected)  # noqa: B023
-            dates.require((abs(day - days[0]) <= 366 for day in days), _NEAR)
+            dates.require([abs(day - days[0]) <= 366 for day in days], _NEAR)
             readings[order] = tuple(day - days[0] for day in days)
         except ValidationError as error:
             errors.append(error)
