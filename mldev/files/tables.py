@@ -109,7 +109,8 @@ class Column(NamedTuple):
             return Decimal(re.sub(r"[^-.\d]", "", cell) if _THOUSANDS.fullmatch(cell) else cell)
 
         expected += ", with a decimal comma as in other rows" if mark == "," else ""
-        numbers = self.parse(read, expected)
+        is_plain = mark != "," and "".join(self.cells).replace(".", "").isdecimal()
+        numbers = self.parse(Decimal if is_plain else read, expected)
         self.require(list(map(Decimal.is_finite, numbers)), expected)
         return numbers
 
@@ -182,7 +183,7 @@ class TableReader:
         width, rows = len(self.headings), (row for row in self._rows if row[1] not in self._above)
         for first in rows:
             # One flat list, since thousands of live rows would keep the garbage collector busy.
-            lines, flat = [], []
+            lines, flat = list[int](), list[Any]()
             for line, cells in chain([first], islice(rows, size - 1)):
                 lines.append(line)
                 flat += cells if len(cells) == width else self._fit(line, cells)

@@ -29,7 +29,8 @@ MAX_FILE_BYTES = 8 << 20
 MAX_BATCHES = 2**31
 MAX_SPREAD = 200
 
-_OPTIONAL = {"concurrent", "sequence", "host"}
+_ADDITIONS = ("jitter", "switch", "per_unit")
+_OPTIONAL = {"concurrent", "sequence", "host", *_ADDITIONS}
 
 
 def _as_batches(batches: Any, field: str) -> int:
@@ -141,14 +142,15 @@ class Table(BuiltinTimingModel):
         unit: str | None = None,
         column: str | None = None,
         spread: bool = True,
-        jitter: float | str = 0.0,
-        switch: float = 0.0,
-        per_unit: float = 0.0,
+        jitter: float | str | None = None,
+        switch: float | None = None,
+        per_unit: float | None = None,
     ) -> Self:
         """Read a table that `save` or `mldev profile` wrote, or a CSV of batch sizes and times.
 
         For a CSV, `unit` ("s", "ms", "us" or "ns") serves if the file names none, and `column`
         chooses among several columns of times. With `spread=False` every run takes its mean.
+        `jitter`, `switch` and `per_unit` replace those that the file holds, if any.
         """
         with open_text(path, MAX_FILE_BYTES) as file:
             text = file.read()
@@ -161,13 +163,9 @@ class Table(BuiltinTimingModel):
         if not spread:
             host = [statistics.fmean(table.host)] if table.host else []
             table = attrs.evolve(table, spread={}, sequence=(), host=host)
-        return attrs.evolve(
-            table,
-            jitter=jitter,
-            switch=switch,
-            per_unit=per_unit,
-            path=os.fspath(path),
-        )
+        options = zip(_ADDITIONS, (jitter, switch, per_unit), strict=True)
+        given: dict[str, Any] = {name: value for name, value in options if value is not None}
+        return attrs.evolve(table, path=os.fspath(path), **given)
 
     @classmethod
     def _from_json(cls, text: str) -> Self:
@@ -198,7 +196,7 @@ class Table(BuiltinTimingModel):
         return cls(times, spread=spread, about=about if isinstance(about, dict) else {}, **optional)
 
     def to_dict(self) -> dict[str, Any]:
-        """The stored form: the measurements, without `jitter`, `switch` and `per_unit`."""
+        """The stored form, which `save` writes as JSON."""
         rows = [
             {"batches": batches, "seconds": seconds, "spread": list(self.spread.get(batches, ()))}
             for batches, seconds in self.times.items()
@@ -211,6 +209,7 @@ class Table(BuiltinTimingModel):
             "rows": rows,
             "sequence": list(self.sequence),
             "host": list(self.host),
+            **{name: float(value) for name in _ADDITIONS if (value := getattr(self, name))},
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

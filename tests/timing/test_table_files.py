@@ -34,6 +34,13 @@ def test_a_saved_table_loads_as_it_was(tmp_path):
     assert steady == Table({1: 2e-3, 8: 0.01}, switch=1.0, host=[1.5])
 
 
+def test_what_was_added_to_the_measurements_is_saved_too(tmp_path):
+    table = Table({1: 1e-3}, per_unit=1e-4, jitter=0.2, switch=0.5)
+    table.save(tmp_path / "t.json")
+    assert Table.load(tmp_path / "t.json") == table
+    assert Table.load(tmp_path / "t.json", jitter=0) == attrs.evolve(table, jitter=0)
+
+
 @pytest.mark.parametrize(
     "text",
     [

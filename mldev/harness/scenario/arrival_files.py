@@ -5,7 +5,6 @@
 import datetime
 import decimal
 import functools
-import math
 import os
 import re
 import reprlib
@@ -19,6 +18,11 @@ from mldev.errors import ValidationError
 from mldev.files.tables import NS_PER_UNIT, Column, TableReader, folded, open_text, unit_in, words
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
+from mldev.harness.scenario.counts import (
+    ops_of_rows,
+    refuse_count_headings,
+    refuse_periodic_numbers,
+)
 from mldev.harness.scenario.stamps import DATE_ORDERS, is_date, stamps_like
 from mldev.tensor import Array
 
@@ -33,12 +37,6 @@ _NOT_ARRIVALS = {
     r"\b(gaps?|intervals?|delta|inter|interarrival)\b": "gaps between arrivals; give their sums",
     r"\b(latency|duration|response)\b": "how long requests took; set column to use it anyway",
 }
-_RATES = re.compile(r"\b(qps|rps|(req|request|op|call|quer(y|ie))s? per s(ec|econd)?)\b")
-_COUNTS = re.compile(
-    r"^((req|request|op|call|query|total|doc|event|hit|sample) ?)?"
-    r"(counts?|cnt|n|sum|total|value|rate)( star| of records)?$"
-    rf"|\b(requests|reqs|ops|calls|queries|hits|invocations|arrivals)\b|{_RATES.pattern}"
-)
 
 
 def _as_where(where: Any, name: str) -> dict[str, str | float]:
@@ -68,7 +66,8 @@ class ArrivalFile:
 
     A column is named by its heading, or by its number from 1. `column` has the times, in `unit`
     if they are numbers. `length_column` has each op's length. `count_column` has the ops that a
-    row stands for, and False means one. `where` keeps the rows whose cells have those values.
+    row stands for, and False means one. With `running_total` it has all the ops so far.
+    `where` keeps the rows whose cells have those values.
     Rows that share a time stamp are spread over its last digit, unless `scatter` is False.
     `date_order` settles dates such as 01/02/2024: it is "dmy", "mdy" or "ymd".
     """
@@ -83,6 +82,11 @@ class ArrivalFile:
     where: Mapping[str, str | float] | None = fields.converted(_as_where, None, hash=False)
     scatter: bool = fields.instance(bool, "true or false", True)
     date_order: str | None = fields.choice(DATE_ORDERS, None)
+    running_total: bool | None = fields.instance(bool, "true or false", None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.running_total and not self.count_column:
+            raise ValidationError("running_total: set count_column to the column that holds it")
 
     def read(self) -> Replay:
         """The file's arrivals, counted from `origin`, or else from its earliest row."""
@@ -92,13 +96,19 @@ class ArrivalFile:
             heading = table.headings[time_index]
             unit = self.unit or unit_in(heading)
             stamps = stamps_like(table.top[0][time_index], unit, self.date_order)
-            details = _Details(self, table, time_index)
-            for columns in table.columns({time_index, *details.indices}, _ROWS_AT_ONCE):
+            details = _Details(self, table)
+            used = {time_index, *details.indices}
+            # The columns that may hold counts, unless the user has said what a row stands for.
+            unused = [i for i in range(len(table.headings)) if i not in used]
+            unused = unused if self.count_column is None else []
+            refuse_count_headings(table, unused)
+            for columns in table.columns(used, _ROWS_AT_ONCE):
                 stamps.add(columns[time_index])
                 details.add(columns)
             times = stamps.finish(None if self.origin is None else str(self.origin))
             kept, lengths, counts = details.finish()
             if counts is None:
+                refuse_periodic_numbers(table, unused, times[kept])
                 times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
                 if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
                     raise ValidationError(
@@ -106,7 +116,8 @@ class ArrivalFile:
                         "in a spreadsheet; export the log again, or set scatter to false"
                     )
             else:
-                _check_not_a_rate(table.headings[details.index_of("count")], times[kept])
+                counted = table.headings[details.index_of("count")]
+                counts = ops_of_rows(counted, times[kept], counts, self.running_total)
                 times = scatter.counted_rows(times, kept, counts, self.scatter)
                 lengths = None if lengths is None else lengths.repeat(counts)
                 drawn = times.size * self.scatter
@@ -169,21 +180,10 @@ def _find(table: TableReader, key: str, column: str | int) -> int:
     return found[0]
 
 
-def _check_not_a_rate(heading: str, times: Array) -> None:
-    """A rate is a count only if each row covers one second."""
-    if not (_RATES.search(words(heading)) and (steps := np.diff(np.unique(times))).size):
-        return
-    if not math.isclose(step := np.median(steps) / fields.NS, 1, rel_tol=0.01):
-        raise ValidationError(
-            f"count_column: {heading!r} is a rate, and rows are {step:g} s apart; "
-            "give a column with the ops in each row's whole period"
-        )
-
-
 class _Details:
     """Gathers what rows say besides their times: which are kept, their lengths and their counts."""
 
-    def __init__(self, file: ArrivalFile, table: TableReader, time_index: int) -> None:
+    def __init__(self, file: ArrivalFile, table: TableReader) -> None:
         self._where = file.where or {}
         self._tests = [
             (_find(table, "where", heading), _equals(value))
@@ -197,12 +197,6 @@ class _Details:
         }
         self.indices = {*(index for index, _ in self._tests), *self._numbers.values()}
         self._parts: dict[str, list[Array]] = {what: [] for what in ("kept", *self._numbers)}
-        for index, heading in enumerate(table.headings if file.count_column is None else ()):
-            if index not in {time_index, *self.indices} and _COUNTS.search(words(heading)):
-                raise ValidationError(
-                    f"{heading!r} looks like a count of requests; set count_column to it if a row "
-                    "stands for that many, or to false if each row is one request"
-                )
 
     def index_of(self, what: str) -> int:
         return self._numbers[what]

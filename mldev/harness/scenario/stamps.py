@@ -141,6 +141,15 @@ class _IsoStamps(Stamps):
     def _read(self, column: Column) -> list[int]:
         return self._offsets(column, column.parse(_from_iso, "an ISO time like the first row's"))
 
+    def finish(self, origin: str | None) -> Array:
+        times = super().finish(origin)
+        if self._first and self._first.tzinfo is None and _repeats_an_hour(times):
+            raise ValidationError(
+                "the times step back by an hour, as at the end of summer time; write them with "
+                "UTC offsets, or sort the rows if those hours do overlap"
+            )
+        return times
+
     def _offsets(self, column: Column, moments: list[datetime.datetime]) -> list[int]:
         first = self._first = self._first or moments[0]
         is_local = first.tzinfo is None
@@ -160,6 +169,14 @@ class _IsoStamps(Stamps):
                 if not re.search(finer, text):
                     return
                 self.tick = NS // 10**digits
+
+
+def _repeats_an_hour(times: Array) -> bool:
+    """Whether a longer log is in order, either way up, but for one step back of about an hour."""
+    minute, steps = 60 * NS, np.diff(times if times[0] <= times[-1] else times[::-1])
+    back = -steps[steps < -5 * minute]
+    is_longer = np.ptp(times) > 61 * minute
+    return bool(is_longer and back.size == 1 and 45 * minute < back[0] <= 61 * minute)
 
 
 def _from_iso(cell: str) -> datetime.datetime:

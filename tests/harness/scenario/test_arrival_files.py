@@ -187,6 +187,66 @@ def test_counts_as_metrics_systems_head_them_need_their_key(tmp_path, heading):
     assert len(read(tmp_path, text, count_column=heading)) == 7
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,served\n2024-05-17 09:30,1200\n2024-05-17 09:31,1350",
+        "time_min,n_req\n0,7\n1,9\n6,2\n18,40\n21,3",
+        "time_s,Anfragen\n0,100\n1,100\n2,100",
+        "time,load\n0.002,12.5\n15.001,13.25\n30.004,9\n45,11\n90.003,8",
+        "time_s,pod,y\n0,a,5\n10,a,6\n20,a,4\n30,a,9\n0,b,7\n20,b,3\n30,b,1",
+        "2024-05-17T09:30:00,12\n2024-05-17T09:30:05,40\n2024-05-17T09:30:10,7",
+        '{"ts": 1715938200, "served": 3}\n{"ts": 1715938260, "served": 8}',
+    ],
+)
+def test_a_number_for_each_period_needs_its_key_under_any_heading(tmp_path, text):
+    with pytest.raises(ValidationError, match=r"evenly spaced, so .* set count_column"):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, count_column=False)) >= text.count("\n")
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.3, 1, 3, 100])
+@pytest.mark.parametrize("digits", [0, 3])
+def test_a_log_of_requests_is_not_taken_for_counts(tmp_path, rate, digits):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        times = rng.exponential(1 / rate, 40 + round(20 * rate)).cumsum()
+        rows = [f"{time:.{digits}f},200,{rng.integers(900)}" for time in times]
+        assert len(read(tmp_path, "\n".join(["time_s,status,tokens", *rows]))) == times.size
+
+
+def test_evenly_spaced_requests_load_if_nothing_could_count_them(tmp_path):
+    text = "id,time_s,path,latency_ms,tokens\n1,0,/a,12,7\n2,1,/b,15,8\n3,2,/a,11,9"
+    assert read(tmp_path, text, length_column="tokens") == [0, 1, 2]
+    assert read(tmp_path, "time_ms,bytes\n0,911\n40,870\n80,902") == [0, 0.04, 0.08]
+
+
+def test_a_running_total_is_not_taken_for_counts(tmp_path):
+    rows = [f"{minute},{total}" for minute, total in enumerate([500, 510, 530, 530, 560, 600])]
+    text = "\n".join(["time_min,served", *rows])
+    with pytest.raises(ValidationError, match="'served' keeps rising; set running_total"):
+        read(tmp_path, text, count_column="served")
+    assert len(read(tmp_path, text, count_column="served", running_total=False)) == 3230
+    # The server restarts before the last row, which comes first.
+    text = "\n".join(["time_min,served", "6,7", *rows])
+    times = replay(tmp_path, text, count_column="served", running_total=True).times
+    assert np.bincount(times.astype(int) // 60).tolist() == [10, 20, 0, 30, 40, 7]
+    with pytest.raises(ValidationError, match="keep one series with where"):
+        read(tmp_path, f"{text}\n6,9", count_column="served", running_total=True)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_hour_that_summer_time_repeats_is_not_doubled(tmp_path, order):
+    clock = [f"{hour}:{minute:02}" for hour in ("01", "02", "02", "03") for minute in range(60)]
+    rows = [f"2024-10-27 {time}:00" for time in clock]
+    with pytest.raises(ValidationError, match="end of summer time"):
+        read(tmp_path, "\n".join(rows[::order]))
+    assert len(read(tmp_path, "\n".join(sorted(rows)))) == 240
+    assert len(read(tmp_path, "\n".join(rows[60:180]))) == 120  # Two servers' logs of one hour.
+    exact = [row + ("+02:00" if index < 120 else "+01:00") for index, row in enumerate(rows)]
+    assert read(tmp_path, "\n".join(exact[::order])) == list(range(0, 240 * 60, 60))
+
+
 def test_a_rate_is_not_taken_for_the_count_of_a_longer_period(tmp_path):
     with pytest.raises(ValidationError, match="'rps' is a rate, and rows are 60 s apart"):
         read(tmp_path, "time_s,rps\n0,3\n60,4\n", count_column="rps")
@@ -289,7 +349,7 @@ def test_gzip(tmp_path, text):
 
 
 def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path, capsys):
-    write(tmp_path, "time,Model,size\n0,a,5\n2000,b,6\n4000,b,7\n", "log.csv")
+    write(tmp_path, "time,Model,size\n0,a,5\n1000,b,6\n4000,b,7\n", "log.csv")
     path = write(
         tmp_path,
         """models = [{ name = "m", timing = { kind = "linear" } }]
@@ -300,7 +360,7 @@ def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path, 
     scenario = harness.read_scenario(path, settings={"unit": "ms", "speed": 2})
     assert (scenario.end, scenario.streams[0].arrivals.log.unit) == (pytest.approx(2), "ms")
     cut = harness.with_settings(scenario, {"where.Model": "b", "length_column": "size"})
-    assert cut.streams[0].arrivals == harness.Replay([2, 4], speed=2, lengths=[6, 7])
+    assert cut.streams[0].arrivals == harness.Replay([1, 4], speed=2, lengths=[6, 7])
     for where in "where.Model=b", 'where={ Model = "b" }':
         assert invoke(["load", str(path), "--set", "unit=ms", "--set", where, "--json", "-"]) == 0
         assert json.loads(capsys.readouterr().out)["total"]["offered"] == 2

@@ -1,0 +1,93 @@
+"""Telling a log of counts from a log of requests, and counts from rates and running totals."""
+
+import math
+import re
+
+import numpy as np
+
+from mldev.errors import ValidationError
+from mldev.files.tables import TableReader, unit_in, words
+from mldev.harness.scenario.fields import NS
+from mldev.tensor import Array
+
+_RATES = re.compile(r"\b(qps|rps|(req|request|op|call|quer(y|ie))s? per s(ec|econd)?)\b")
+_COUNTS = re.compile(
+    r"^((req|request|op|call|query|total|doc|event|hit|sample) ?)?"
+    r"(counts?|cnt|n|sum|total|value|rate)( star| of records)?$"
+    rf"|\b(requests|reqs|ops|calls|queries|hits|invocations|arrivals)\b|{_RATES.pattern}"
+)
+_ROWS_TO_JUDGE_BY = 100_000
+# Rows that are closer come from a camera or a load generator, and not from a metrics system.
+_SHORTEST_PERIOD = NS // 10
+_ADVICE = (
+    "set count_column to it if a row stands for that many, or to false if each row is one request"
+)
+
+
+def refuse_count_headings(table: TableReader, unused: list[int]) -> None:
+    for heading in (table.headings[index] for index in unused):
+        if _COUNTS.search(words(heading)):
+            raise ValidationError(f"{heading!r} looks like a count of requests; {_ADVICE}")
+
+
+def refuse_periodic_numbers(table: TableReader, unused: list[int], times: Array) -> None:
+    """Whatever its heading, a number for each period may be a count."""
+    if not _is_periodic(times[:_ROWS_TO_JUDGE_BY]):
+        return
+    for index in unused:
+        heading = table.headings[index]
+        if _may_count(heading, [row[index] for row in table.top]):
+            name = repr(heading) if heading else f"column {index + 1}"
+            raise ValidationError(
+                f"the rows are evenly spaced, so {name} may be a count of requests; {_ADVICE}"
+            )
+
+
+def _is_periodic(times: Array) -> bool:
+    stamps, rows = np.unique(times, return_counts=True)
+    gaps = np.diff(stamps)
+    # A busy log with coarse stamps fills every second too, but not with as many rows each time.
+    if not gaps.size or (rows == rows.max()).mean() <= 0.5:
+        return False
+    if not (gaps % (60 * NS)).any():  # Periods with no requests may be left out.
+        return True
+    period = np.sort(gaps)[gaps.size // 2]
+    even = np.isclose(gaps, period, rtol=0.05).sum()
+    return bool(period >= _SHORTEST_PERIOD and even >= max(2, 0.7 * gaps.size))
+
+
+def _may_count(heading: str, cells: list[str]) -> bool:
+    """Text, durations, row numbers and a column of ones are no counts."""
+    numbers = [cell for cell in cells if re.fullmatch(r"\d[\d\s.,'\u2019]*([eE][-+]?\d+)?", cell)]
+    row_numbers = [list(map(str, range(first, first + len(cells)))) for first in (0, 1)]
+    is_duration = unit_in(heading) in ("s", "ms", "us", "ns") or "latency" in words(heading)
+    return bool(set(numbers) - {"1"}) and cells not in row_numbers and not is_duration
+
+
+def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool | None) -> Array:
+    """The ops in each row's period, from the rows' times and the cells of their count column."""
+    stamps, stamp_of_row = np.unique(times, return_inverse=True)
+    if _RATES.search(words(heading)) and stamps.size > 1:
+        _check_a_second_apart(heading, stamps)
+    totals = np.bincount(stamp_of_row, counts).astype(np.int64)
+    steps = np.diff(totals)
+    # A counter falls only when its server restarts.
+    if running_total is None and (steps > 0).sum() > 3 + 10 * (steps < 0).sum():
+        raise ValidationError(
+            f"count_column: {heading!r} keeps rising; set running_total to true if it counts all "
+            "requests so far, or to false if it counts those of each period"
+        )
+    if not running_total:
+        return counts
+    if stamps.size < times.size:
+        raise ValidationError("running_total: rows share a time stamp; keep one series with where")
+    return np.append(np.where(steps < 0, totals[1:], steps), 0)[stamp_of_row]
+
+
+def _check_a_second_apart(heading: str, stamps: Array) -> None:
+    """A rate is a count only if each row covers one second."""
+    if not math.isclose(step := np.median(np.diff(stamps)) / NS, 1, rel_tol=0.01):
+        raise ValidationError(
+            f"count_column: {heading!r} is a rate, and rows are {step:g} s apart; "
+            "give a column with the ops in each row's whole period"
+        )
