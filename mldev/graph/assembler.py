@@ -10,6 +10,7 @@ from mldev.descriptors.rules import BuiltinQueueDescriptor
 from mldev.errors import ValidationError
 from mldev.graph.limits import MAX_WORKLOADS, check_limit, check_tensor_size
 from mldev.graph.network import Network, Workload
+from mldev.kernels.gil import offer_gil
 from mldev.tensor import Array, TensorInfo
 
 # Folding may add this many bytes, and four for each byte of weights (int8 becomes float32).
@@ -82,6 +83,7 @@ class Assembler:
         name: str,
         guid: int,
     ) -> None:
+        offer_gil()
         check_limit("workloads", len(self._steps) + 1, MAX_WORKLOADS)
         for index, tensor in outputs.items():
             self._check_new(index, tensor)

@@ -10,6 +10,7 @@ from mldev.descriptors.base import Kernel
 from mldev.descriptors.rules import BuiltinQueueDescriptor, fits_generated_code
 from mldev.graph.assembler import runs_user_code
 from mldev.graph.network import Network, Workload
+from mldev.kernels.gil import offer_gil
 from mldev.kernels.jit.memory import Arena
 from mldev.kernels.jit.view import Stretch, View
 from mldev.tensor import Array
@@ -115,6 +116,7 @@ class Plan:
                 return view
 
             for workload in workloads:
+                offer_gil()
                 kernel = cast(BuiltinQueueDescriptor, workload.descriptor).generate(workload.info)
                 results = kernel(*map(read, workload.inputs))
                 views.update(zip(workload.outputs, results, strict=True))

@@ -9,6 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from mldev.kernels.gil import offer_gil
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.value import Value
 from mldev.kernels.jit.writer import new_function
@@ -52,6 +53,7 @@ def _compile(body: Callable[..., None], cpu: Cpu, name: str) -> int:
     machine, engine = _machine_and_engine(cpu)
     with new_function(name, _NB_ARGUMENTS, cpu) as function:
         body(*(Value(argument, "int64") for argument in function.args))
+    offer_gil()
     written = function.module
     written.triple, written.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(written))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from mldev.kernels.gil import offer_gil
 from mldev.kernels.jit.view import SLACK, Buffer
 from mldev.tensor import Array
 
@@ -22,6 +23,7 @@ def allocate(size: int) -> Array:
 
 def stored(array: Array) -> Array:
     """A copy that a kernel may read."""
+    offer_gil()
     copy = allocate(array.nbytes)
     copy.view(array.dtype).reshape(array.shape)[...] = array
     return copy
