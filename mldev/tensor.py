@@ -48,29 +48,30 @@ def _as_shape(shape: Iterable[int | None]) -> tuple[int, ...]:
 def _as_scales(scale: float | Iterable[float] | None) -> tuple[float, ...]:
     try:
         with np.errstate(over="ignore"):
-            scales = np.array(() if scale is None else scale, np.float32).ravel()
+            array = np.array(() if scale is None else scale, np.float32)
     except (TypeError, ValueError) as error:
         raise ValidationError(f"scale: expected a number or numbers, got {scale!r}") from error
+    scales = tuple(array.ravel().tolist())
     # One channel of all-zero weights may have scale 0; a whole tensor may not.
-    lowest_allowed = scales >= 0 if scales.size > 1 else scales > 0
-    if not np.all(np.isfinite(scales) & lowest_allowed):
+    if not math.isfinite(sum(scales)) or min(scales, default=0) < 0 or scales == (0,):
         raise ValidationError(f"scale: expected finite values above 0, got {scale!r}")
-    return tuple(scales.tolist())
+    return scales
 
 
 def _as_zero_points(zero_point: Any, dtype: np.dtype[Any], nb_scales: int) -> tuple[int, ...]:
     """One zero point, or else one for each scale if they differ."""
     is_one = not isinstance(zero_point, list | tuple | np.ndarray)
-    values = [zero_point] if is_one else list(np.ravel(zero_point))
+    values = [zero_point] if is_one else np.ravel(zero_point).tolist()
     if len(values) not in (1, nb_scales or 1):
         raise ValidationError(f"zero_point: expected one, or one for each scale, got {len(values)}")
     for value in values:
         if not isinstance(value, int | np.integer):
             raise ValidationError(f"zero_point: expected a whole number, got {value!r}")
-    for value in (min(values), max(values)) if dtype.kind in "iu" else ():
-        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+    lowest, highest = min(values), max(values)
+    for value in {lowest, highest} - {0} if dtype.kind in "iu" else ():
+        if not (limits := np.iinfo(dtype)).min <= value <= limits.max:
             raise ValidationError(f"zero_point: {value} is outside {dtype}'s range")
-    return tuple(map(int, values if min(values) < max(values) else values[:1]))
+    return tuple(map(int, values if lowest < highest else values[:1]))
 
 
 @attrs.frozen(init=False)
@@ -121,14 +122,17 @@ class TensorInfo:
 
     @property
     def is_quantized(self) -> bool:
+        """Whether it has a scale and an integer type."""
         return bool(self.scales) and self.dtype.kind in "iu"
 
     @property
     def is_static(self) -> bool:
+        """Whether no axis is free."""
         return None not in self.shape
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property

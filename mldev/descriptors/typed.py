@@ -48,6 +48,8 @@ def pairs(values: ArrayLike) -> tuple[tuple[int, int], ...]:
 
 def with_shape(tensor: TensorInfo, shape: Sequence[int]) -> TensorInfo:
     """Scales along an axis do not survive a change of shape. One scale does."""
+    if len(tensor.scales) <= 1 and tensor.shape == shape:
+        return tensor
     return tensor.replace(shape=shape, scale=tensor.scales if len(tensor.scales) == 1 else None)
 
 

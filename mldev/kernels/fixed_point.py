@@ -142,6 +142,8 @@ def activation_range(activation: str | None, info: TensorInfo) -> tuple[float, f
         largest = float(np.finfo(info.dtype).max)
         return max(bounds[0], -largest), min(bounds[1], largest)
     limits = np.iinfo(info.dtype)
+    if activation is None:
+        return limits.min, limits.max
     with np.errstate(over="ignore"):
         steps = round_away(np.array(bounds, np.float32) / np.float32(info.scale)).tolist()
     low, high = (int(min(max(step + info.zero_point, limits.min), limits.max)) for step in steps)

@@ -6,6 +6,7 @@ which `KernelCall` checks, then no shape, stride or table can lead a kernel out 
 """
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,7 +19,7 @@ from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.formula import Formula, Recording, Step
 from mldev.kernels.jit.value import Value, where, write_ufunc
-from mldev.kernels.jit.view import Axis, Buffer, View, merged
+from mldev.kernels.jit.view import Axis, Buffer, View, runs
 from mldev.tensor import Array
 
 WORD = 8
@@ -72,23 +73,26 @@ class KernelCall:
         self.tables = [Buffer(table.nbytes, table) for table in recording.tables]
         self._per_sample, self._numbers = per_sample, recording.numbers
         self._lengths: dict[str, int] = {}
-        for operand, layout in zip(operands, kernel.layouts(), strict=True):
+        self._strides = [
             self._check_reach(operand, layout)
+            for operand, layout in zip(operands, kernel.layouts(), strict=True)
+        ]
 
-    def _check_reach(self, operand: Operand, layout: Sequence[str]) -> None:
-        view = operand.view
+    def _check_reach(self, operand: Operand, layout: Sequence[str]) -> dict[str, int | None]:
+        """Return the stride of each axis, or None for a listed one."""
+        view, strides = operand.view, {}
         lowest = highest = view.start
         for name in layout:
             length = math.prod([axis.length for axis in operand.axes[name]])
             self._require(self._lengths.setdefault(name, length) == length, f"differ in {name}s")
-            if name not in self.kernel.listed:
-                self._stride(operand, name)
+            strides[name] = None if name in self.kernel.listed else self._stride(operand, name)
             for length, stride, picks in operand.axes[name]:
                 first, last = (0, length - 1) if picks is None else (picks.min(), picks.max())
                 lowest += min(int(first) * stride, int(last) * stride)
                 highest += max(int(first) * stride, int(last) * stride)
         is_inside = lowest >= 0 and highest + view.itemsize <= view.buffer.size
         self._require(is_inside, f"reach bytes {lowest} to {highest} of {view.buffer.size}")
+        return strides
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:
@@ -96,7 +100,7 @@ class KernelCall:
 
     def _group(self, operand: Operand, name: str, samples: int) -> list[Axis]:
         outer = [Axis(samples, operand.view.buffer.sample_stride)] * (name == self._per_sample)
-        return [axis for (axis,) in merged([axis] for axis in (*outer, *operand.axes[name]))]
+        return runs([*outer, *operand.axes[name]])
 
     def _stride(self, operand: Operand, name: str) -> int:
         only, *others = self._group(operand, name, samples=2) or [Axis(1, 0)]
@@ -112,19 +116,14 @@ class KernelCall:
         for name in self.kernel.axes:
             length = self._lengths[name]
             yield from (0, length) if name == self._per_sample else (length, 0)
-        for operand, layout in zip(self.operands, self.kernel.layouts(), strict=True):
+        for operand, strides in zip(self.operands, self._strides, strict=True):
             yield places[operand.view.buffer] + operand.view.start
             yield operand.view.buffer.constant is None
-            for name in layout:
-                is_listed = name in self.kernel.listed
-                yield (
-                    self._group(operand, name, samples)
-                    if is_listed
-                    else self._stride(operand, name)
-                )
+            for name, stride in strides.items():
+                yield self._group(operand, name, samples) if stride is None else stride
         yield from map(places.__getitem__, self.tables)
         for number in self._numbers:
-            yield int(np.frombuffer(number.tobytes().ljust(WORD, b"\0"), np.int64)[0])
+            yield int.from_bytes(number.tobytes().ljust(WORD, b"\0"), sys.byteorder, signed=True)
 
 
 def offsets(group: Sequence[Axis]) -> Array:

@@ -147,6 +147,7 @@ class Executable:
         self._outputs = [(result.shape[1:], result.dtype) for result in results]
         ports = [view.buffer for view in (*sources, *results) if view.buffer in read]
         self._script = _Script(stretch, ports, len(self._inputs))
+        stretch.calls.clear()  # Their views refer back to it, and would keep weights in a cycle.
         if self._script.table_bytes <= _TABLES_AT_LOAD_BYTES:
             self._script.address()
         self._pack = struct.Struct(f"{1 + len(ports)}q").pack

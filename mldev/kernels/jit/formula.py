@@ -4,6 +4,7 @@ The function runs once, on `Term`s. Python's numbers become part of the code. Nu
 arrays become data, so layers that differ only in those share their code.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -35,6 +36,12 @@ Formula = tuple[Step, ...]
 """Its last step is its result."""
 
 
+@functools.lru_cache(1024)
+def _shared(formula: Formula) -> Formula:
+    """One copy for all like layers, since the garbage collector visits every step that is kept."""
+    return formula
+
+
 class Recording:
     """A function's formula, the `dtype` of its result, and the data that it met.
 
@@ -50,14 +57,14 @@ class Recording:
         inputs = [self.add("operand", dtype, detail=index) for index, dtype in enumerate(dtypes)]
         result = function(*inputs)
         self.dtype = self.add("astype", result.dtype, result).dtype
-        self.formula: Formula = tuple(self._steps)
+        self.formula = _shared(tuple(self._steps))
 
     def add(
         self, operation: Operation, dtype: DTypeLike, *arguments: "Term", detail: float = 0
     ) -> "Term":
-        positions = tuple(argument.position for argument in arguments)
-        self._steps.append(Step(operation, np.dtype(dtype), positions, detail))
-        return Term(self, len(self._steps) - 1, np.dtype(dtype))
+        step = Step(operation, np.dtype(dtype), tuple([one.position for one in arguments]), detail)
+        self._steps.append(step)
+        return Term(self, len(self._steps) - 1, step.dtype)
 
     def term(self, value: Any, dtype: np.dtype[Any]) -> "Term":
         """Any operand, as a term of that type."""

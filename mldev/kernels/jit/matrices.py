@@ -14,7 +14,7 @@ from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
 from mldev.kernels.jit.products import NARROWEST_BLOCK, ChannelProducts, Products
-from mldev.kernels.jit.view import Axis, Stretch, View, merged
+from mldev.kernels.jit.view import Axis, Stretch, View, runs
 
 # For a block of this many registers, the time that a channel takes.
 _CHANNEL_COSTS = {2: 1.0, 1: 1.2, 0.5: 1.5}
@@ -27,7 +27,7 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
     width = _block_width(stretch.cpu, outputs, NARROWEST_BLOCK)
 
     # A step takes neighbours in memory, so the summed axes become lines of such runs.
-    lines = [axis for (axis,) in merged([axis] for axis in inputs.axes[-len(summed) :])]
+    lines = runs(inputs.axes[-len(summed) :])
     run = lines.pop().length if lines and lines[-1].stride == inputs.itemsize else 1
     by_line = weights.reshape(*weights.shape[: lead + 1], -1, run)
     factors = stretch.view(_in_steps(by_line, width, depth))

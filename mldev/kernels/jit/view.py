@@ -55,6 +55,11 @@ def merged(rows: Iterable[Sequence[Axis]]) -> list[tuple[Axis, ...]]:
     return result
 
 
+def runs(axes: Iterable[Axis]) -> list[Axis]:
+    """The fewest axes that walk one view."""
+    return [axis for (axis,) in merged(zip(axes))]
+
+
 def _continues(outer: Axis, inner: Axis) -> bool:
     is_even = outer.picks is None and inner.picks is None
     return is_even and outer.stride == inner.length * inner.stride
@@ -134,8 +139,8 @@ class View:
     @property
     def is_packed(self) -> bool:
         """Whether a sample's elements follow each other in C order."""
-        runs = merged([axis] for axis in self.axes)
-        return not runs or (len(runs) == 1 and _continues(runs[0][0], Axis(self.itemsize, 1)))
+        axes = runs(self.axes)
+        return not axes or (len(axes) == 1 and _continues(axes[0], Axis(self.itemsize, 1)))
 
     @property
     def is_whole(self) -> bool:
@@ -207,11 +212,11 @@ class View:
         lengths = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
         if -1 in lengths:
             lengths[lengths.index(-1)] = self.size // -math.prod(lengths)
-        runs, axes = [axis for (axis,) in merged([axis] for axis in self._even().axes)], []
+        remaining, axes = runs(self._even().axes), []
         run = Axis(1, 0)
         for length in reversed(lengths[1:]):
-            if run.length == 1 and runs:
-                run = runs.pop()
+            if run.length == 1 and remaining:
+                run = remaining.pop()
             if run.length % length:
                 return self.copy().reshape(*lengths)
             axes.append(Axis(length, run.stride))

@@ -37,6 +37,7 @@ def cpu() -> Cpu:
     return _current.get()[1]
 
 
+@functools.cache  # A type keeps its spelling.
 def type_of(dtype: np.dtype[Any], lanes: int) -> Any:
     """LLVM's type for a number, or for a vector of several lanes."""
     if dtype.kind == "f":

@@ -81,6 +81,7 @@ class ModelFile:
         self._model = circle.Model.Model.GetRootAs(data, 0)
         self._nb_operands = self._dense_bytes = 0
         self._infos: dict[int, TensorInfo] = {}
+        self._variable_flags: dict[int, bool] = {}
         self._expanded: dict[int, Array] = {}
         check_limit("operator codes", self._model.OperatorCodesLength(), MAX_WORKLOADS)
         self._operator_names: list[str] = [
@@ -205,7 +206,9 @@ class ModelFile:
         return _quantized(info, quantization) if quantization and "INT" in kind else info
 
     def is_variable(self, index: int) -> bool:
-        return bool(self._tensor(index).IsVariable())
+        if index not in self._variable_flags:
+            self._variable_flags[index] = bool(self._tensor(index).IsVariable())
+        return self._variable_flags[index]
 
     def shape(self, index: int) -> tuple[int, ...]:
         """As declared, with a placeholder for each free axis."""
@@ -280,8 +283,9 @@ class ModelFile:
         return self._operator_names[int(table.OpcodeIndex())]
 
     def _operands(self, table: Any) -> tuple[list[int], list[int]]:
-        self._count_operands(table.InputsLength() + table.OutputsLength())
-        return _vector(table, "Inputs").tolist(), _vector(table, "Outputs").tolist()
+        inputs, outputs = _vector(table, "Inputs"), _vector(table, "Outputs")
+        self._count_operands(len(inputs) + len(outputs))
+        return inputs.tolist(), outputs.tolist()
 
 
 def _unknown_slot(table: Any, options: Any) -> int | None:
@@ -333,15 +337,15 @@ def _operator_name(table: Any) -> str:
 
 
 def _type_name(tensor: Any) -> str:
-    return _TYPE_NAMES.get(tensor.Type(), f"number {tensor.Type()}")
+    return _TYPE_NAMES.get(code := tensor.Type(), f"number {code}")
 
 
 def _plain_info(tensor: Any) -> TensorInfo:
     """The shape and type, within the limits. A type that NumPy lacks counts as bytes."""
     name, kind = _text(tensor.Name()), _type_name(tensor).lower()
-    check_limit(f"rank of tensor {name!r}", tensor.ShapeLength(), MAX_RANK)
-    shape = _vector(tensor, "Shape").tolist()
-    info = TensorInfo(shape, kind if kind in _PLAIN_TYPES else "uint8", name=name)
+    shape = _vector(tensor, "Shape")
+    check_limit(f"rank of tensor {name!r}", len(shape), MAX_RANK)
+    info = TensorInfo(shape.tolist(), kind if kind in _PLAIN_TYPES else "uint8", name=name)
     check_tensor_size(info)
     return info
 
@@ -352,7 +356,7 @@ def _quantized(info: TensorInfo, table: Any) -> TensorInfo:
         return info
     if len(scales) not in (1, *info.shape):
         raise ModelError(f"tensor {info.name!r} ({info}) has {len(scales)} scales")
-    if (zero_points == zero_points[:1]).all():
+    if len(zero_points) > 1 and (zero_points == zero_points[0]).all():
         zero_points = zero_points[:1]
     return info.replace(
         scale=scales,
