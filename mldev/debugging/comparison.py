@@ -29,6 +29,8 @@ DEFAULT_FLOAT_TOLERANCE = 1e-4
 
 
 class Verdict(enum.StrEnum):
+    """How a dump's tensor compares with the exact one."""
+
     EQUAL = "equal"
     WRONG = "wrong"
     """The dump's own inputs to the layer do not give the dump's output."""
@@ -78,6 +80,7 @@ class Comparison:
 
     @property
     def paired_layers(self) -> int:
+        """How many computed tensors have an entry in the dump."""
         return sum(finding.guid is not None for finding in self.findings)
 
     @property
@@ -93,6 +96,7 @@ class Comparison:
 
     @property
     def wrong_layers(self) -> list[Finding]:
+        """The findings whose verdict is `WRONG`."""
         return [finding for finding in self.findings if finding.verdict is Verdict.WRONG]
 
 

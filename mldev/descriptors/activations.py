@@ -163,6 +163,8 @@ class SoftmaxQueueDescriptor(_AlongAxisQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class LogSoftmaxQueueDescriptor(_AlongAxisQueueDescriptor):
+    """`x - log(sum(exp(x)))` along `axis`."""
+
     def output_quantization(self, source: TensorInfo, output: TensorInfo) -> tuple[float, int]:
         return 1 / 16, _lowest(output) + 255
 

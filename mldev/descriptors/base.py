@@ -41,6 +41,7 @@ class WorkloadInfo:
     )
 
     def constant(self, index: int) -> Array | None:
+        """The value of that input if it is known at load, and else None."""
         return self.constants[index] if index < len(self.constants) else None
 
 
@@ -73,6 +74,7 @@ class QueueDescriptor:
         return self
 
     def get_additional_information(self) -> Any:
+        """The `additional_info_object`, under Arm NN's name."""
         return self.additional_info_object
 
     def refuse(self, reason: str) -> NoReturn:
@@ -94,6 +96,7 @@ class QueueDescriptor:
         self.refuse("define validate(info)")
 
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
+        """The outputs that these inputs give. Every descriptor defines it."""
         self.refuse("define infer_outputs(input_infos)")
 
     def execute(self, *arrays: Array) -> Sequence[Array]:

@@ -76,6 +76,8 @@ class _BatchBlocksQueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class SpaceToBatchNdQueueDescriptor(_BatchBlocksQueueDescriptor):
+    """Pads by `pad_list`, and moves each position within a `block_shape` to the batch."""
+
     pad_list: Margins = attrs.field(default=(), converter=pairs)
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
@@ -98,6 +100,8 @@ class SpaceToBatchNdQueueDescriptor(_BatchBlocksQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class BatchToSpaceNdQueueDescriptor(_BatchBlocksQueueDescriptor):
+    """Weaves the batch into blocks of `block_shape`, and then cuts off `crops`."""
+
     crops: Margins = attrs.field(default=(), converter=pairs)
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
@@ -148,9 +152,13 @@ class _DepthBlocksQueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class SpaceToDepthQueueDescriptor(_DepthBlocksQueueDescriptor):
+    """Moves the pixels of each square of `block_size` to the channels."""
+
     to_depth: ClassVar[bool] = True
 
 
 @attrs.frozen(eq=False)
 class DepthToSpaceQueueDescriptor(_DepthBlocksQueueDescriptor):
+    """Spreads each pixel's channels over a square of `block_size`."""
+
     to_depth: ClassVar[bool] = False

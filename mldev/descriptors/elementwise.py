@@ -111,31 +111,43 @@ def _fixed(operation: str) -> str:
 
 @attrs.frozen(eq=False)
 class AdditionQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """`a + b`, with broadcasting."""
+
     operation: str = _fixed("add")
 
 
 @attrs.frozen(eq=False)
 class SubtractionQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """`a - b`, with broadcasting."""
+
     operation: str = _fixed("sub")
 
 
 @attrs.frozen(eq=False)
 class MultiplicationQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """`a * b`, with broadcasting."""
+
     operation: str = _fixed("mul")
 
 
 @attrs.frozen(eq=False)
 class DivisionQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """`a / b`, with broadcasting. Plain integers round toward zero."""
+
     operation: str = _fixed("div")
 
 
 @attrs.frozen(eq=False)
 class MaximumQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """The larger of each pair of elements, with broadcasting."""
+
     operation: str = _fixed("maximum")
 
 
 @attrs.frozen(eq=False)
 class MinimumQueueDescriptor(ElementwiseBinaryQueueDescriptor):
+    """The smaller of each pair of elements, with broadcasting."""
+
     operation: str = _fixed("minimum")
 
 

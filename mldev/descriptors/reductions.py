@@ -65,6 +65,8 @@ class ReduceQueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class MeanQueueDescriptor(ReduceQueueDescriptor):
+    """The reduction whose operation is the mean."""
+
     operation: str = attrs.field(default="mean", init=False, repr=False)
 
 

@@ -50,6 +50,7 @@ class BuiltinQueueDescriptor(QueueDescriptor):
 
     @property
     def runs_user_code(self) -> bool:
+        """Whether the kernel calls a user's function, and so needs a thread to itself."""
         return False
 
     def validate(self, info: WorkloadInfo) -> None:
@@ -122,10 +123,12 @@ class BuiltinQueueDescriptor(QueueDescriptor):
             self.refuse(f"expected {_spell(allowed)} input(s), got {actual}")
 
     def validate_num_outputs(self, info: WorkloadInfo, allowed: Count) -> None:
+        """The number of outputs is one of those `allowed`."""
         if not _within(len(info.output_infos), allowed):
             self.refuse(f"expected {_spell(allowed)} output(s), got {len(info.output_infos)}")
 
     def validate_num_dimensions(self, tensor: TensorInfo, allowed: Count, role: str) -> None:
+        """The tensor's rank is one of those `allowed`."""
         if not _within(tensor.rank, allowed):
             self.refuse(f"{role}: expected rank {_spell(allowed)}, got shape {tensor.shape}")
 
@@ -138,18 +141,21 @@ class BuiltinQueueDescriptor(QueueDescriptor):
     def validate_data_types_match(
         self, first: TensorInfo, second: TensorInfo, roles: str = "input and output"
     ) -> None:
+        """The tensors have one type, whatever their quantization."""
         if first.dtype != second.dtype:
             self.refuse(f"{roles} must have one data type, got {first.dtype} and {second.dtype}")
 
     def validate_shapes_match(
         self, first: TensorInfo, second: TensorInfo, roles: str = "input and output"
     ) -> None:
+        """The tensors have one shape."""
         if first.shape != second.shape:
             self.refuse(f"{roles} must have one shape, got {first.shape} and {second.shape}")
 
     def validate_num_elements_match(
         self, first: TensorInfo, second: TensorInfo, roles: str = "input and output"
     ) -> None:
+        """The tensors have equally many elements, whatever their shapes."""
         if first.nb_elements != second.nb_elements:
             self.refuse(
                 f"{roles} must have the same number of elements, "

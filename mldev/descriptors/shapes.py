@@ -149,6 +149,8 @@ class TransposeQueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class ReverseV2QueueDescriptor(TypedQueueDescriptor):
+    """Reverses the order along each axis in `axis`."""
+
     axis: Shape = attrs.field(default=(), converter=integers)
 
     def _axes(self, rank: int) -> Shape:
@@ -172,6 +174,8 @@ class ReverseV2QueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class TileQueueDescriptor(TypedQueueDescriptor):
+    """Repeats the input along each axis, as often as `multiples` says."""
+
     multiples: Shape = attrs.field(default=(), converter=integers)
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
@@ -192,6 +196,8 @@ class TileQueueDescriptor(TypedQueueDescriptor):
 
 @attrs.frozen(eq=False)
 class BroadcastToQueueDescriptor(TypedQueueDescriptor):
+    """Repeats the input to `target_shape`, by NumPy's rules."""
+
     target_shape: Shape = attrs.field(default=(), converter=integers)
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:

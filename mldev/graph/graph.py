@@ -145,6 +145,7 @@ class Graph:
 
     @property
     def workloads(self) -> tuple[Workload, ...]:
+        """In the order in which they run."""
         return self.network.workloads
 
     @property
