@@ -57,7 +57,9 @@ def plan(
     csv: CsvOption = None,
     report: PageOption = None,
 ) -> None:
-    """Find the highest load, or with --vary the smallest configuration, that meets the SLOs.
+    """Find the highest load or smallest device for an SLO.
+
+    Without --vary it raises the load. With --vary it tries each configuration.
 
     Exits with 1 if nothing qualifies, and with 2 for bad input.
 

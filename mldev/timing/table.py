@@ -101,8 +101,8 @@ class Table(BuiltinTimingModel):
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
     nearest count, scaled to its own mean. Slow runs come in spells, so `sequence` may say how far
     up its spread each measured run was, from 0 to 1, and the draws then follow it.
-    `host` holds equally likely times that the host adds to an op, outside its run. Only the
-    harness's virtual clock adds them. `about` says what was measured, and where.
+    `host` holds equally likely times by which the host wakes late to send an op. Only the
+    harness's virtual clock uses them. `about` says what was measured, and where.
     `concurrent=False` marks the times of a function whose calls cannot overlap. `path` is the
     file that `load` read.
     """

@@ -17,6 +17,7 @@ import psutil
 from mldev import harness
 
 MODELS = (
+    "kws_ref_model_float32",
     "person_detect",
     "face_detection_front",
     "mobilenet_v2_1.0_224_quant",
@@ -25,6 +26,7 @@ MODELS = (
 LOADS = (0.3, 0.7)
 MAX_BATCHES = 4
 SECONDS = 8
+ENOUGH_OPS = 12_000
 ROUNDS = 5
 TARGETS = {"throughput": 0.10, "p50": 0.15, "p99": 0.15}
 
@@ -32,7 +34,7 @@ TARGETS = {"throughput": 0.10, "p50": 0.15, "p99": 0.15}
 def figures(path, clock, timing, rate, seed):
     scenario = harness.Scenario(
         clock=clock,
-        duration=SECONDS + 0.5,
+        duration=min(SECONDS, ENOUGH_OPS / rate) + 0.5,
         warmup=0.5,
         seed=seed,
         models=[harness.ModelSpec(source=path, max_batches=MAX_BATCHES, timing=timing)],

@@ -37,7 +37,7 @@ def assert_same_on_both(scenario):
         (VirtualRunner, lambda runner: runner.run()),
         (RealRunner, lambda runner: mldev.simulate(runner.run_async)),
     ):
-        books, timeline = Books(scenario, scenario.seed, lambda share: None), mldev.Timeline()
+        books, timeline = Books(scenario, lambda share: None), mldev.Timeline()
         report = summarize(
             scenario, [drive(runner(scenario, loaded, scenario.seed, books, timeline))]
         )

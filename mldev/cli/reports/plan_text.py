@@ -122,8 +122,18 @@ def _recommendation(plan: Plan) -> Iterator[str]:
         yield f"The highest load that meets the SLOs is {format_rate(plan.pick.rate)} ops/s:"
     for name, value in plan.pick.settings.items():
         yield f"  {name} = {_setting(value)}"
+    if not plan.configurations:
+        yield from _notes_on_chance(plan.pick, plan)
     seeds = ", ".join(str(report.seed) for report in plan.confirmations)
     if plan.deterministic:
         yield "The run is deterministic: other seeds give the very same figures."
     else:
         yield f"Confirmed on fresh seeds: {seeds}." if seeds else "Not confirmed on fresh seeds."
+
+
+def _notes_on_chance(pick: Point, plan: Plan) -> Iterator[str]:
+    if not plan.deterministic and any(name.endswith(".rate") for name in pick.settings):
+        yield "A rate is the mean that is asked for. Loads in ops/s are what came in these runs."
+    passes = [point.report.passed for point in plan.curve if point.rate > pick.rate]
+    if passes != sorted(passes, reverse=True):
+        yield "A higher load passed where a lower one missed. A longer run would settle the limit."

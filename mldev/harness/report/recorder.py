@@ -182,15 +182,15 @@ class Recorder:
         completed: Array,
         dequeued: Array,
         *,
+        sent: Array,
         inbound: Array | int = 0,
         outbound: Array | int = 0,
-        host: Array | int = 0,
     ) -> None:
         """Take a stream's next ops by their times, and by how long each link kept them.
 
-        An op has `completed` once it has crossed the second link. `host` is added to its latency.
+        An op has `completed` once it has crossed the second link. Until `sent`, the host has it.
         """
-        tally, latency = self.streams[stream], dequeued - scheduled + host
+        tally, latency = self.streams[stream], dequeued - scheduled
         first, last = dequeued.searchsorted([self.warmup, self.end + 1])
         tally.delivered += int(last - first)
         measured = slice(int(scheduled.searchsorted(self.warmup)), None)
@@ -198,6 +198,8 @@ class Recorder:
         if self._has_links[stream]:
             queue, run = queue - inbound, run - outbound
             tally.link.add(np.broadcast_to(inbound + outbound, queue.shape)[measured])
+        else:  # A real device takes a moment to validate an op, which is no link's time.
+            inbound = outbound = 0
         tally.latency.add(latency[measured])
         tally.queue_wait.add(queue[measured])
         tally.service.add(run[measured])
@@ -210,8 +212,9 @@ class Recorder:
             if slow.size:
                 windows, _, counts = _windows(scheduled[slow], self.edges)
                 tally.slow[limit].window_counts[windows] += counts
+                host = sent - scheduled
                 parts = np.broadcast_arrays(
-                    inbound + outbound, queue, run, dequeued - completed, host
+                    inbound + outbound, queue - host, run, dequeued - completed, host
                 )
                 tally.slow[limit].part_sums += [part[slow].sum(dtype=np.float64) for part in parts]
 

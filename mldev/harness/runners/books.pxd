@@ -12,7 +12,7 @@ cdef class Request(Op):
 cdef class Books:
     cdef readonly object recorder, meter
     cdef readonly long long origin
-    cdef object _progress, _reported, _queue_pairs, _engines, _table, _host, _rng
+    cdef object _progress, _reported, _queue_pairs, _engines, _table, _is_closed
     cdef long long[::1] _cells
     cdef Py_ssize_t _filled, _rows
     cpdef void add(self, Request op, long long now, bint is_right)

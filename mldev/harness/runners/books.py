@@ -8,10 +8,9 @@ import numpy as np
 from mldev.core.op import Op
 from mldev.core.stats import Meter
 from mldev.harness.report.recorder import Recorder
-from mldev.harness.scenario.fields import to_ns
+from mldev.harness.scenario.arrivals import ClosedLoop
 from mldev.harness.scenario.specs import Scenario
 from mldev.tensor import Array
-from mldev.timing import Table
 
 _COLUMNS = 9
 # Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
@@ -34,15 +33,14 @@ class Books:
     `progress` is told the share of the run that has passed since it was last called.
     """
 
-    def __init__(self, scenario: Scenario, seed: int, progress: Callable[[float], None]) -> None:
+    def __init__(self, scenario: Scenario, progress: Callable[[float], None]) -> None:
         self.recorder = Recorder(scenario)
         self.meter = Meter()
         self.origin = 0
         self._progress, self._reported = progress, 0
         self._queue_pairs = np.array([stream.queue_pair for stream in scenario.streams])
         self._engines = scenario.device.engines
-        self._host = _host_times(scenario)
-        self._rng = np.random.default_rng([seed, 0, 2])
+        self._is_closed = [isinstance(each.arrivals, ClosedLoop) for each in scenario.streams]
         least, each, most = _ROWS[scenario.clock]
         # Columns that are a multiple of a page apart would share a few lines of the cache.
         self._rows = min(least + each * len(scenario.streams), most) + 8
@@ -88,7 +86,6 @@ class Books:
 
     def _add_successes(self, stream: int, own: Array) -> None:
         _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
-        host = self._host.get(stream)
         self.recorder.add_successes(
             stream,
             scheduled,
@@ -97,7 +94,8 @@ class Books:
             dequeued,
             inbound=ready - enqueued,
             outbound=completed - ran,
-            host=0 if host is None else self._rng.choice(host, scheduled.size),
+            # A closed loop's caller may have waited for room, which is not the host's doing.
+            sent=scheduled if self._is_closed[stream] else enqueued,
         )
 
     def note_time(self, now: int) -> None:
@@ -118,18 +116,6 @@ class Books:
                 {size: runs for size, runs in enumerate(sizes) if runs}
             )
         return recorder
-
-
-def _host_times(scenario: Scenario) -> dict[int, Array]:
-    """By stream, the nanoseconds that a profile says the host adds to an op."""
-    if scenario.clock == "real":  # There the host adds them itself.
-        return {}
-    timings = {model.name: model.timing or scenario.device.timing for model in scenario.models}
-    return {
-        index: np.array([to_ns(seconds) for seconds in timing.host])
-        for index, stream in enumerate(scenario.streams)
-        if isinstance(timing := timings[stream.model], Table) and timing.host
-    }
 
 
 def _split(columns: Array, keys: Array) -> list[tuple[int, Array]]:

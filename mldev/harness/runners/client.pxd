@@ -9,9 +9,10 @@ cdef class Client:
     cdef readonly Books books
     cdef readonly list routes
     cdef readonly long long next_arrival
-    cdef object _loops, _chunks
+    cdef object _loops, _chunks, _lateness
+    cdef long long _next_wake
     cdef bint _has_loops
-    cdef const long long[::1] _times, _streams, _lengths
+    cdef const long long[::1] _times, _wakes, _streams, _lengths
     cdef Py_ssize_t _next
     cpdef bint is_open(self)
     cpdef long long room(self, Py_ssize_t queue_pair)

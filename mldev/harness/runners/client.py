@@ -8,6 +8,7 @@ from mldev.core.limits import NEVER
 from mldev.errors import ErrorCode
 from mldev.harness.runners.books import Books, Request
 from mldev.harness.runners.closed_loops import ClosedLoops
+from mldev.harness.runners.lateness import Lateness
 from mldev.harness.scenario.schedule import schedule
 from mldev.harness.scenario.specs import Scenario
 
@@ -31,11 +32,12 @@ class Client:
             Route(index, stream.queue_pair, stream.burst)
             for index, stream in enumerate(scenario.streams)
         ]
-        self._loops = ClosedLoops(scenario, seed, books.recorder)
+        self._lateness = Lateness(scenario, seed)
+        self._loops = ClosedLoops(scenario, seed, books.recorder, self._lateness)
         self._has_loops = self._loops.exist
         self._chunks = schedule(scenario.streams, scenario.end, seed)
-        self._times = self._streams = self._lengths = np.zeros(1, np.int64).data
-        self._next = self.next_arrival = 0
+        self._times = self._wakes = self._streams = self._lengths = np.zeros(1, np.int64).data
+        self._next = self.next_arrival = self._next_wake = 0
         self._read_arrivals()
 
     def is_open(self) -> bool:
@@ -52,8 +54,8 @@ class Client:
     def next_time(self) -> int:
         """When it will next send, unless an answer comes first, or NEVER."""
         if self._has_loops:
-            return min(self.next_arrival, self._loops.next_time())
-        return self.next_arrival
+            return min(self._next_wake, self._loops.next_time())
+        return self._next_wake
 
     def receive(self, op: Request, now: int, is_right: bool) -> None:
         self.books.add(op, now, is_right)
@@ -93,18 +95,20 @@ class Client:
         self._next += 1
         if self._next < len(self._times):
             self.next_arrival = self._times[self._next]
+            self._next_wake = self._wakes[self._next]
         else:
             self._read_arrivals()
 
     def _read_arrivals(self) -> None:
         chunk, recorder = next(self._chunks, None), self.books.recorder
         if chunk is None:
-            self.next_arrival = NEVER
+            self.next_arrival = self._next_wake = NEVER
             return
-        self._times, self._streams, self._lengths = [
-            np.ascontiguousarray(column, np.int64).data for column in chunk
+        columns = (*chunk, self._lateness.wake_times(chunk[0], chunk[1]))
+        self._times, self._streams, self._lengths, self._wakes = [
+            np.ascontiguousarray(column, np.int64).data for column in columns
         ]
-        self._next, self.next_arrival = 0, self._times[0]
+        self._next, self.next_arrival, self._next_wake = 0, self._times[0], self._wakes[0]
         counts = np.bincount(chunk[1][chunk[0] >= recorder.warmup])
         for index in np.flatnonzero(counts):
             recorder.streams[index].offered += int(counts[index]) * self.routes[index].burst

@@ -10,6 +10,7 @@ import attrs
 from mldev.core.limits import NEVER
 from mldev.errors import ValidationError
 from mldev.harness.report.recorder import Recorder
+from mldev.harness.runners.lateness import Lateness
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrivals import ClosedLoop
 from mldev.harness.scenario.schedule import draw_lengths
@@ -29,13 +30,16 @@ class Caller:
     rank: int
     scheduled: int = 0
     outstanding: int = 0
+    late: int = 0  # How late the host wakes for its return, if nothing wakes it sooner.
 
 
 class ClosedLoops:
     """A caller that finds its queue full waits, and the wait counts."""
 
-    def __init__(self, scenario: Scenario, seed: int, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(
+        self, scenario: Scenario, seed: int, recorder: Recorder, lateness: Lateness
+    ) -> None:
+        self._recorder, self._lateness = recorder, lateness
         self._returns: list[tuple[int, int, Any]] = []  # A heap of (time, rank, caller).
         for index, stream in enumerate(scenario.streams):
             if isinstance(loop := stream.arrivals, ClosedLoop):
@@ -49,12 +53,14 @@ class ClosedLoops:
         self._paced_at = 0
 
     def next_time(self) -> int:
-        return self._returns[0][0] if self._returns else NEVER
+        return self._returns[0][0] + self._returns[0][2].late if self._returns else NEVER
 
     def hear(self, caller: Caller, now: int) -> None:
         """One of its ops is back. With the last, it returns after thinking."""
         caller.outstanding -= 1
         if not caller.outstanding and now + caller.think < self._recorder.end:
+            if caller.think:
+                caller.late = self._lateness.draw(caller.stream)
             heapq.heappush(self._returns, (now + caller.think, caller.rank, caller))
 
     def due(self, now: int, room: Callable[[int], int]) -> Iterator[Caller]:

@@ -23,6 +23,7 @@ from mldev.harness.runners.books import Books, Request
 from mldev.harness.runners.cases import Case, agrees, make_cases
 from mldev.harness.runners.client import Client, Route
 from mldev.harness.runners.models import Loaded
+from mldev.harness.runners.warming import warm_up
 from mldev.harness.scenario.fields import NS, placed
 from mldev.harness.scenario.specs import Scenario
 from mldev.timeline import Timeline
@@ -73,9 +74,10 @@ class RealRunner(Client):
         with contextlib.suppress(InjectedCrash):  # The ops that it failed are in the accounts.
             async with self._device:
                 await self._deploy()
-                self.books.open(self._clock.now())
                 try:
                     async with anyio.create_task_group() as group:
+                        # Not before, since the first task group of a process imports much.
+                        self.books.open(self._clock.now())
                         for queue_pair in self._device.queue_pairs:
                             group.start_soon(self._collect, queue_pair)
                         await self._generate()
@@ -94,6 +96,8 @@ class RealRunner(Client):
             if (key := (stream.model, batches)) not in cases:
                 with placed(f"models[{list(models).index(stream.model)}]"):
                     made = await make_cases(self._loaded.models[stream.model], batches)
+                if self._scenario.clock == "real":
+                    await warm_up(self._loaded.models[stream.model], made, batches, self._scenario)
                 cases[key] = itertools.cycle(made)
             self._targets.append((models[stream.model], cases[key]))
 

@@ -33,6 +33,7 @@ _MIN_RUNS = 10
 # The counts take short turns, so that a slow spell of the machine falls on all of them alike.
 _RUNS_A_TURN = 4
 _SHARE_FROM_IDLE = 0.6
+_PAUSE_IN_RUNS = 2
 _MAX_PAUSE = 0.02
 _MAX_OPS_A_RUN = 32
 _MAX_SEQUENCE = 4096
@@ -182,20 +183,22 @@ class _Trial:
         step, counts = graph.batch_step, self._counts
         inputs = {n: _inputs_of_ops(graph, samples, n // step, counts[-1] // step) for n in counts}
         # First runs start threads, compile and allocate.
-        last = {count: await _run(queue_pair, model, inputs[count]) for count in counts}
+        last = {count: await _run(queue_pair, model, inputs[count], 0.0) for count in counts}
         while self._done(count := min(counts, key=self._done)) < 1:
             # Under load, a run is short of full only if the queue has run dry. The engine has then
             # often been idle: it has to be woken, and its caches are cold.
             is_full = count == counts[-1] and len(counts) > 1
             if is_full:  # Full runs follow one another.
-                await _run(queue_pair, model, inputs[count])
+                await _run(queue_pair, model, inputs[count], last[count])
             for _ in range(_RUNS_A_TURN):
                 began = due = time.perf_counter()
                 if not is_full and self._rng.random() < _SHARE_FROM_IDLE:
-                    due += min(last[count], _MAX_PAUSE) * self._rng.expovariate(1)
+                    due += min(
+                        _PAUSE_IN_RUNS * last[counts[0]], _MAX_PAUSE
+                    ) * self._rng.expovariate(1)
                     await asyncio.sleep(due - time.perf_counter())
                     self.host.append(max(0.0, time.perf_counter() - due))
-                last[count] = seconds = await _run(queue_pair, model, inputs[count])
+                last[count] = seconds = await _run(queue_pair, model, inputs[count], last[count])
                 ended, done = time.perf_counter(), self._done(count)
                 self.times[count].append(seconds)
                 self._order.append((count, seconds))
@@ -215,17 +218,24 @@ def _inputs_of_ops(graph: Graph, samples: list[Array], groups: int, all_groups: 
     ]
 
 
-async def _run(queue_pair: QueuePair, model: Model, inputs: list[list[Array]]) -> float:
+async def _run(
+    queue_pair: QueuePair, model: Model, inputs: list[list[Array]], usual: float
+) -> float:
     """Send one run's ops, wait for them, and return how long that took.
 
     Sending and collecting count too: they take turns with a short run on one thread, and contend
-    with a long one, so the next run has to wait for them.
+    with a long one, so the next run has to wait for them. So do the next run's ops, each of which
+    wakes the loop as it comes. A run takes about `usual` seconds.
     """
     began = time.perf_counter()
     ops = [Op(model, *arrays, copy=False) for arrays in inputs]
     await queue_pair.enqueue_burst(ops)
+    loop, gap = asyncio.get_running_loop(), usual / len(ops)
+    arrivals = [loop.call_later(gap * (index + 0.5), lambda: None) for index in range(len(ops))]
     while queue_pair.in_flight:
         for op in await queue_pair.dequeue_burst(len(ops)):
             if op.error is not None:
                 raise op.error
+    for arrival in arrivals:
+        arrival.cancel()
     return time.perf_counter() - began

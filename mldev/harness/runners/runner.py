@@ -41,7 +41,7 @@ def run(
     def replications() -> Iterator[Recorder]:
         for index in range(spec.replications):
             runner = VirtualRunner if spec.clock == "virtual" else RealRunner
-            books = Books(spec, spec.seed + index, advance)
+            books = Books(spec, advance)
             yield runner(spec, loaded, spec.seed + index, books, None if index else timeline).run()
 
     report = with_overloads(spec, summarize(spec, replications()), run)

@@ -36,9 +36,11 @@ class _AtRate:
 
     @property
     def peak_rate(self) -> float:
+        """Arrivals a second, while they come."""
         return self.rate
 
     def expected_count(self, duration: float) -> float:
+        """How many arrivals come in the first `duration` seconds, on average."""
         return self.rate * duration
 
 
@@ -47,6 +49,7 @@ class Constant(_AtRate):
     """`rate` evenly spaced arrivals a second, the first at time 0."""
 
     def chunks(self, rng: np.random.Generator) -> Iterator[Array]:
+        """The arrival times in nanoseconds, in order, many at a time."""
         for first in itertools.count(0, CHUNK):
             yield np.arange(first, first + CHUNK, dtype=np.float64) * NS / self.rate
 
@@ -56,6 +59,7 @@ class Poisson(_AtRate):
     """Independent arrivals, `rate` a second on average."""
 
     def chunks(self, rng: np.random.Generator) -> Iterator[Array]:
+        """The arrival times in nanoseconds, in order, many at a time."""
         return _poisson_chunks(self.rate, rng)
 
 
@@ -67,10 +71,12 @@ class OnOff(_AtRate):
     off: float = fields.seconds()
 
     def expected_count(self, duration: float) -> float:
+        """How many arrivals come in the first `duration` seconds, on average."""
         cycles, rest = divmod(duration, self.on + self.off)
         return self.rate * (cycles * self.on + min(rest, self.on))
 
     def chunks(self, rng: np.random.Generator) -> Iterator[Array]:
+        """The arrival times in nanoseconds, in order, many at a time."""
         for times in _poisson_chunks(self.rate, rng):
             yield times + times // (self.on * NS) * (self.off * NS)
 
@@ -154,12 +160,15 @@ class Replay:
 
     @property
     def peak_rate(self) -> float:
+        """Arrivals a second, over the whole replay."""
         return self.times.size / self.end
 
     def expected_count(self, duration: float) -> float:
+        """How many arrivals come in the first `duration` seconds, on average."""
         return float(np.searchsorted(self.times, duration * self.speed))
 
     def chunks(self, rng: np.random.Generator) -> Iterator[Array]:
+        """The arrival times in nanoseconds, in order, many at a time."""
         for first in range(0, self.times.size, CHUNK):
             yield self.times[first : first + CHUNK] * (NS / self.speed)
 

@@ -60,6 +60,15 @@ def test_a_model_that_never_repeats_can_go_unchecked():
     assert run(real(graph, Constant(20), check_outputs=False)).passed
 
 
+def test_each_size_is_run_before_the_clock_starts():
+    sizes = []
+    graph = Graph.from_function(lambda x: sizes.append(len(x)) or x, ROW, ROW)
+    settings = {"merge": True, "max_batches": 6, "batches": 2, "check_outputs": False}
+    report = run(real(graph, Replay([0]), 1.0, faults=[faults.Fail(times=1)], **settings))
+    assert sizes[:3] == [2, 4, 6]
+    assert (report.total.offered, report.total.failed) == (1, 1)
+
+
 def test_given_inputs_are_sent():
     seen = set()
     text = [TensorInfo((1,), object)]
