@@ -70,7 +70,7 @@ def open_graph(
 ) -> Graph:
     options: dict[str, Any] = {**(backend_options(rounding) or {})}
     if shapes:
-        options["input_shapes"] = list(map(_parse_shape, shapes))
+        options["input_shapes"] = [parse_numbers("--input-shape", shape) for shape in shapes]
     return load_graph(model, backend, options, batched=batched, signature=signature)
 
 
@@ -90,9 +90,9 @@ def parse_state(texts: list[str] | None) -> SampleState:
     return mapping
 
 
-def _parse_shape(text: str) -> list[int]:
+def parse_numbers(option: str, text: str) -> list[int]:
     try:
-        return [int(size) for size in text.split(",") if size]
+        return [int(part) for part in text.split(",") if part]
     except ValueError:
         message = f"expected whole numbers between commas, got {text!r}"
-        raise typer.BadParameter(message, param_hint="--input-shape") from None
+        raise typer.BadParameter(message, param_hint=option) from None

@@ -17,6 +17,7 @@ from mldev.cli.options import (
     Rounding,
     Signature,
     open_graph,
+    parse_numbers,
 )
 from mldev.cli.output import (
     JsonFlag,
@@ -27,7 +28,6 @@ from mldev.cli.output import (
     print_table,
     progress_bar,
 )
-from mldev.errors import ValidationError
 from mldev.harness.runners.profile import profile as measure
 from mldev.samples import open_samples
 from mldev.timing import Table
@@ -68,7 +68,7 @@ def profile(
     """
     check_writable("--output", output)
     claim([output], [model, *(inputs or ())])
-    counts = None if batches is None else _parse_counts(batches)
+    counts = None if batches is None else parse_numbers("--batches", batches)
     graph = open_graph(model, backend, rounding, shapes, batched=batched, signature=signature)
     arrays = None
     if inputs:
@@ -95,13 +95,6 @@ def profile(
         title=f"{graph.name} on the {graph.backend} backend",
     )
     print_line(f"Wrote {output}." if output else "Pass -o TABLE.json to save the table.")
-
-
-def _parse_counts(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise ValidationError(f"--batches: expected numbers such as 1,2,4, got {text!r}") from None
 
 
 def _row(table: Table, count: int) -> list[object]:

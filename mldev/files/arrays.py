@@ -128,6 +128,18 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
         }
 
 
+def map_array(path: Path) -> Array:
+    """The array of a .npy file of any size, of which only the parts in use are read."""
+    if _magic(path) != npy.MAGIC_PREFIX:
+        raise ValidationError(f"{path} is not a .npy array")
+    with open_arrays(path) as arrays, _reading(str(path)):
+        (stored,) = arrays.values()
+        if stored.dtype.hasobject:
+            raise ValidationError(f"{path}: holds Python objects, which are never unpickled")
+        order: Any = "F" if stored._fortran_order else "C"
+        return np.memmap(path, stored.dtype, "r", stored._offset, stored.shape, order)
+
+
 def is_visible(name: str) -> bool:
     """False for the "._" files in which macOS keeps another file's attributes."""
     return not name.rpartition("/")[2].startswith("._")

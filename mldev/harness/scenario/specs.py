@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF009 - the helpers in `fields` return attrs fields, not shared defaults.
 
-import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,9 +15,10 @@ from mldev import timing as timings
 from mldev.core.limits import MAX_LENGTH, MAX_PRIORITY
 from mldev.device.device import DEFAULT_QUEUE_SIZE
 from mldev.device.info import Limits
-from mldev.device.settings import MAX_BATCHES
+from mldev.device.settings import MAX_BATCHES, LoadSettings
 from mldev.errors import ValidationError
 from mldev.faults import Fault, Hang
+from mldev.files.arrays import map_array
 from mldev.graph import Graph
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrival_files import ArrivalFile
@@ -44,15 +44,10 @@ def _as_samples(inputs: Any, name: str) -> list[Array]:
         inputs = [inputs]
     if not isinstance(inputs, list | tuple):
         raise fields.expected(name, "a list of arrays or of paths to .npy files", inputs)
-    return [_mapped(each) if isinstance(each, str | os.PathLike) else each for each in inputs]
-
-
-def _mapped(path: str | os.PathLike[str]) -> Array:
     try:
-        # Mapped, so that a damaged header cannot ask for more than the file holds.
-        return np.lib.format.open_memmap(path, "r")
-    except Exception as error:
-        raise ValidationError(f"inputs: {path} is not a .npy array: {error}") from None
+        return [map_array(Path(x)) if isinstance(x, str | os.PathLike) else x for x in inputs]
+    except (ValidationError, OSError) as error:
+        raise ValidationError(f"{name}: {error}") from None
 
 
 def _as_length(length: Any, name: str) -> int | tuple[int, ...]:
@@ -120,10 +115,7 @@ class ModelSpec:
     def __attrs_post_init__(self) -> None:
         if not self.name:
             raise ValidationError("name: expected one, to which streams can refer")
-        if any(shorter >= longer for shorter, longer in itertools.pairwise(self.buckets or ())):
-            raise fields.expected("buckets", "rising lengths", self.buckets)
-        if self.pin == ():
-            raise fields.expected("pin", "at least one engine", [])
+        LoadSettings(buckets=self.buckets, pin=self.pin)  # It refuses what `load` would.
 
 
 @attrs.frozen(kw_only=True)

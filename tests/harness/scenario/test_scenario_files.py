@@ -215,3 +215,14 @@ def test_a_damaged_file_runs_or_is_refused(tmp_path, sample):
             tokens[rng.randrange(1, len(tokens))] = rng.choice(rng.choice([words, tokens]))
         outcomes.add(run_or_refuse(tmp_path, b"".join(tokens)))
     assert outcomes == {True, False}
+
+
+def test_inputs_come_from_any_whole_npy_file_that_needs_no_unpickling(tmp_path):
+    path, samples = tmp_path / "x.npy", np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    np.save(path, samples)
+    np.testing.assert_array_equal(harness.ModelSpec(name="m", inputs=path).inputs, [samples])
+    (short := tmp_path / "short.npy").write_bytes(path.read_bytes()[:-1])
+    np.save(objects := tmp_path / "objects.npy", np.array([{}]))
+    for bad, message in (short, "expected 48 bytes"), (objects, "never unpickled"):
+        with pytest.raises(ValidationError, match=f"inputs: .*{message}"):
+            harness.ModelSpec(name="m", inputs=bad)
