@@ -13,6 +13,8 @@ from mldev.tensor import Array
 
 
 class Endpoint(Target):
+    __slots__ = ("__dict__", "__weakref__", "_calls")  # Python finds a slot quickest.
+
     def __init__(self, deployment: Deployment, session: SessionState | None = None) -> None:
         super().__init__(deployment.intake, session)
         self._deployment, self._calls = deployment, deployment.calls
