@@ -7,9 +7,7 @@ cdef long long NEVER
 cdef class Agenda:
     cdef Heap _events, _timeouts
     cdef long long _count
-    cpdef long long next_time(self) noexcept
+    cdef long long next_time(self) noexcept
     cdef void add(self, Entry event, long long when)
     cdef void add_timeout(self, Entry event, long long when)
     cdef Entry pop(self)
-
-cdef long long _first_time(Heap events) noexcept

@@ -16,7 +16,7 @@ class Agenda:
         self._count = 0
 
     def next_time(self) -> int:
-        return min(_first_time(self._timeouts), _first_time(self._events))
+        return min(self._timeouts.lowest, self._events.lowest)
 
     def add(self, event: Entry, when: int) -> None:
         if when >= NEVER:
@@ -29,11 +29,7 @@ class Agenda:
         self._timeouts.push(event, when, self._count)
 
     def pop(self) -> Entry:
-        is_timeout = _first_time(self._timeouts) <= _first_time(self._events)
-        event: Entry = self._timeouts.first if is_timeout else self._events.first
-        event.leave()
+        heap = self._timeouts if self._timeouts.lowest <= self._events.lowest else self._events
+        event: Entry = heap.first
+        heap.remove(event)
         return event
-
-
-def _first_time(events: Heap) -> int:
-    return NEVER if events.first is None else events.first.major

@@ -23,7 +23,8 @@ class Durations:
         self._draw_seconds = None if timing is None else timing.draw_seconds
         self._mean_seconds = None if timing is None else timing.mean_seconds
         self._draw_jitter = None if timing is None else timing.draw_jitter
-        self._means: list[float] = []  # By batch count, and negative until asked for.
+        self._means: dict[int, float] = {}  # By batch count.
+        self._last_batches, self._last_mean = -1, 0.0
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
 
     def draw(self, nb_batches: int, length: int) -> int:
@@ -56,12 +57,11 @@ class Durations:
             self._recent.append((max(nb_batches, length), took, ended))
 
     def _mean(self, nb_batches: int) -> float:
-        while len(self._means) <= nb_batches:
-            self._means.append(-1.0)
-        mean: float = self._means[nb_batches]
-        if mean < 0:
-            mean = self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
-        return mean
+        if nb_batches != self._last_batches:
+            if nb_batches not in self._means:
+                self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
+            self._last_batches, self._last_mean = nb_batches, self._means[nb_batches]
+        return self._last_mean
 
     def _checked(self, seconds: object, nb_batches: int) -> float:
         if type(seconds) is float and 0 <= seconds <= MAX_SECONDS:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from mldev.core.limits import NEVER
+
 
 class Entry:
     """Stands in one heap at a time, ordered by `major` and then by `minor`."""
@@ -21,24 +23,8 @@ class Entry:
 
     def leave(self) -> None:
         """Leave its heap, if it is in one."""
-        if self.heap is None:
-            return
-        heap, self.heap = self.heap, None
-        if self is heap.first:
-            heap.first = None if self._child is None else _meld_children(self)
-            return
-        if self._child is not None:  # They are no lower than its parent, so one takes its place.
-            heir = _meld_children(self)
-            if self._sibling is not None:
-                heir._sibling, self._sibling._before = self._sibling, heir
-            self._sibling = heir
-        if self._before._child is self:
-            self._before._child = self._sibling
-        else:
-            self._before._sibling = self._sibling
-        if self._sibling is not None:
-            self._sibling._before, self._sibling = self._before, None
-        self._before = None
+        if self.heap is not None:
+            self.heap.remove(self)
 
 
 class Proxy(Entry):
@@ -50,15 +36,17 @@ class Proxy(Entry):
 
 
 class Heap:
-    """`first` is the entry with the lowest key, or None."""
+    """`first` is the entry with the lowest key, or None. `lowest` is its `major`, or NEVER."""
 
     def __init__(self) -> None:
         self.first: Any = None
+        self.lowest = NEVER
         self._newest: Any = None
 
     def push(self, entry: Entry, major: int, minor: int) -> None:
         """Add an entry, or move it here from wherever it stands."""
-        entry.leave()
+        if entry.heap is not None:
+            entry.heap.remove(entry)
         entry.heap, entry.major, entry.minor = self, major, minor
         if self.first is None:
             self.first = entry
@@ -66,7 +54,32 @@ class Heap:
             _adopt(self._newest, entry)  # Rising keys make a chain, in which every step is short.
         else:
             self.first = _meld(self.first, entry)
-        self._newest = entry
+        self._newest, self.lowest = entry, self.first.major
+
+    def remove(self, entry: Entry) -> None:
+        entry.heap = None
+        if entry is not self.first:
+            _cut_out(entry)
+        elif entry._child is None:
+            self.first, self.lowest = None, NEVER
+        else:
+            self.first = _meld_children(entry)
+            self.lowest = self.first.major
+
+
+def _cut_out(entry: Entry) -> None:
+    if entry._child is not None:  # They are no lower than its parent, so one takes its place.
+        heir = _meld_children(entry)
+        if entry._sibling is not None:
+            heir._sibling, entry._sibling._before = entry._sibling, heir
+        entry._sibling = heir
+    if entry._before._child is entry:
+        entry._before._child = entry._sibling
+    else:
+        entry._before._sibling = entry._sibling
+    if entry._sibling is not None:
+        entry._sibling._before, entry._sibling = entry._before, None
+    entry._before = None
 
 
 def _is_lower(one: Entry, other: Entry) -> bool:
@@ -86,6 +99,8 @@ def _adopt(parent: Entry, child: Entry) -> Entry:
 
 def _meld_children(parent: Entry) -> Entry:
     """Meld them in pairs from the left, then the pairs from the right, which keeps it shallow."""
+    if parent._child._sibling is None:  # type: ignore[union-attr]
+        return _pop_child(parent)
     root = _pop_pair(parent)
     while parent._child is not None:
         pair = _pop_pair(parent)

@@ -1,9 +1,9 @@
 """The link in one direction between the host and the engines."""
 
+from typing import Any
+
 from mldev.core.agenda import Agenda
-from mldev.core.durations import Durations
 from mldev.core.events import EventLog, TransferEvent
-from mldev.core.heap import Heap
 from mldev.core.ledger import Ledger
 from mldev.core.limits import MAX_PRIORITY, NEVER
 from mldev.core.models import Problem, timing_problem
@@ -11,7 +11,6 @@ from mldev.core.op import Line, Op
 from mldev.core.stats import Meter
 from mldev.errors import ErrorCode
 
-IN, OUT = 0, 1
 _TOO_LATE = Problem(ErrorCode.TIMEOUT, "dropped at a link, since it would end after its timeout")
 
 
@@ -24,55 +23,55 @@ class Link(Line):
 
     def __init__(
         self,
-        direction: int,
+        is_out: bool,
         agenda: Agenda,
         ledger: Ledger,
         log: EventLog | None,
         meter: Meter | None,
     ) -> None:
         Line.__init__(self)
-        self.name = "out" if direction == OUT else "in"
+        self.name = "out" if is_out else "in"
         self.carried = self.busy_time = 0
-        self._direction = direction
+        self._is_out = is_out
         self._agenda, self._ledger, self._log, self._meter = agenda, ledger, log, meter
-        self._lines = [Line() for _ in range(2 * MAX_PRIORITY + 1)]
-        self._waiting = Heap()  # Lines by priority. Failures may have emptied some.
+        self.may_start = False  # It is free, and an op may be waiting.
+        self._waiting = 0  # At most: an op that fails leaves its line without a word.
+        self._by_priority: list[Any] = [None] * (2 * MAX_PRIORITY + 1)
+        self._lines: list[Line] = []  # Those that have been used, highest priority first.
         self._started = self._sequence = 0
         self._model = ""
 
     def count_waiting(self) -> int:
         return sum(line.size for line in self._lines)
 
-    def may_start(self) -> bool:
-        return self.heap is None and self._waiting.first is not None
-
     def add(self, op: Op) -> None:
-        priority = op._outlet.queue.priority
-        line: Line = self._lines[priority + MAX_PRIORITY]
+        index = MAX_PRIORITY - op._outlet.queue.priority
+        line: Line = self._by_priority[index]
+        if line is None:
+            line = self._by_priority[index] = Line()
+            self._lines = list(filter(None, self._by_priority))
         line.append(op)
-        if line.heap is None:
-            self._waiting.push(line, -priority, 0)
+        self._waiting += 1
+        self.may_start = self.heap is None
 
     def start(self, now: int) -> None:
-        """If the link is free, put the next op on it."""
-        while self.may_start():
-            line: Line = self._waiting.first
-            op = line.first
-            if op is not None:
-                line.remove(op)
-            if self._others_wait() and op is not None and self._is_too_late(op, now):
+        """Put the next op on the free link."""
+        self.may_start = False
+        while self.heap is None and (op := self._next()) is not None:
+            op._line.remove(op)
+            self._waiting -= 1
+            if self._waiting and self._is_too_late(op, now) and self._next() is not None:
                 op._drop()
                 self._ledger.fail(op, now, _TOO_LATE)
-            elif op is not None:
+            else:
                 self._carry(op, max(now, op._enqueued))
 
-    def _others_wait(self) -> bool:
-        """It also forgets the empty lines that stand first."""
-        line: Line | None = self._waiting.first
-        while line is not None and line.first is None:
-            line.leave()
-            line = self._waiting.first
-        return line is not None
+    def _next(self) -> Op | None:
+        for line in self._lines:
+            if line.first is not None:
+                return line.first
+        self._waiting = 0
+        return None
 
     def _is_too_late(self, op: Op, now: int) -> bool:
         """Whether the stages ahead of it are expected to outlast its deadline."""
@@ -81,7 +80,7 @@ class Link(Line):
         model, nb_batches = op._form.model, op._form.nb_batches
         length = nb_batches * op._length
         left = op._deadline - now - max(model.transfer_out.expected(nb_batches, length, now), 0)
-        if self._direction == IN:
+        if not self._is_out:
             left -= max(model.transfer_in.expected(nb_batches, length, now), 0)
             length = nb_batches * max(model.padded(op._length), op._length)
             runs = 2 if model.running else 1  # It may have to sit out the one under way.
@@ -89,31 +88,30 @@ class Link(Line):
         return left <= 0
 
     def _carry(self, op: Op, now: int) -> None:
-        nb_batches = op._form.nb_batches
+        model, nb_batches = op._form.model, op._form.nb_batches
+        durations = model.transfer_out if self._is_out else model.transfer_in
         try:
-            duration = self._durations(op).draw(nb_batches, nb_batches * op._length)
+            duration = durations.draw(nb_batches, nb_batches * op._length)
         except Exception as error:
             self._ledger.fail(op, now, timing_problem(error))
             return
-        self._durations(op).note(nb_batches, nb_batches * op._length, duration, now + duration)
-        self._started, self._sequence, self._model = now, op._sequence, op._form.model.name
+        durations.note(nb_batches, nb_batches * op._length, duration, now + duration)
+        self._started, self._sequence, self._model = now, op._sequence, model.name
         self.append(op)
         self._agenda.add(self, now + duration)
 
     def finish(self, now: int) -> Op | None:
         """End the transfer, and return its op unless that has failed."""
         self.leave()
+        self.may_start = self._waiting > 0
         now = max(now, self._started)
         self.carried += 1
         self.busy_time += now - self._started
         if self._meter is not None:
-            self._meter.add_link_time(self._direction, self._started, now)
+            self._meter.add_link_time(self._is_out, self._started, now)
         if self._log is not None:
             self._log.add(TransferEvent(self.name, self._model, self._sequence, self._started, now))
         op = self.first
         if op is not None:
             self.remove(op)
         return op
-
-    def _durations(self, op: Op) -> Durations:
-        return op._form.model.transfer_out if self._direction else op._form.model.transfer_in

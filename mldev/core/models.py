@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """A model and the forms of its ops, as the scheduler sees them."""
 
 from __future__ import annotations

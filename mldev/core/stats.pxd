@@ -35,5 +35,5 @@ cdef class Meter:
     cdef list _sizes
     cdef void add_run(self, object model, Py_ssize_t nb_batches, long long started)
     cdef void add_engine_time(self, int engine, long long start, long long end) noexcept
-    cdef void add_link_time(self, int direction, long long start, long long end) noexcept
+    cdef void add_link_time(self, int is_out, long long start, long long end) noexcept
     cdef long long _measured(self, long long start, long long end) noexcept
