@@ -58,6 +58,7 @@ class Fault:
 
     @property
     def model_name(self) -> str | None:
+        """The name of `model`, whichever way that was given."""
         return self.model if isinstance(self.model, str) else getattr(self.model, "name", None)
 
 

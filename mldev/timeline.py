@@ -26,6 +26,7 @@ class Timeline(EventLog):
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `chrome_trace()` as a JSON file."""
         with atomic_write(path) as stream:
             stream.write(json.dumps(self.chrome_trace(), separators=(",", ":")).encode())
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar, Unpack
@@ -43,6 +44,7 @@ class Batched(Generic[Item, Result]):
 
     def __init__(self, function: Callable[..., Any], options: BatchOptions) -> None:
         functools.update_wrapper(self, function, updated=())
+        self.__signature__ = inspect.signature(self.__call__)  # Not that of the list function.
         self._options, self._length = options, options.get("length")
         self._instance: object = None
         self._services_by_instance: dict[int, Service] = {}

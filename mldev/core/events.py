@@ -74,6 +74,7 @@ class EventLog:
         return self._recorded - len(self.events)
 
     def add(self, event: Event) -> None:
+        """Record an event. A full log forgets its oldest."""
         self._recorded += 1
         self.events.append(event)
 

@@ -40,6 +40,7 @@ class Injection:
         self._armed = armed
 
     def remove(self) -> None:
+        """Disarm the rule, if it is still armed."""
         if self in self._armed:
             self._armed.remove(self)
 
@@ -104,6 +105,11 @@ class Injector:
         if not matches:
             raise ValidationError(f"{rule!r} is not armed on this device")
         matches[-1].remove()
+
+    def unmet_names(self) -> set[str]:
+        """The model names of the rules that have seen no op or call."""
+        unmet = [each.rule.model for each in self.op_rules + self.call_rules if not each._seen]
+        return {name for name in unmet if isinstance(name, str)}
 
     def draw(
         self, users: Sequence[Any], name: str, model: object, engine: int, now: int

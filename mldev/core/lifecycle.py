@@ -8,6 +8,8 @@ from mldev.errors import StateError
 
 
 class DeviceState(enum.Enum):
+    """Where a device is in its life. It is FAULTED from a worker's crash until `reset()`."""
+
     STOPPED = "stopped"
     STARTED = "started"
     STOPPING = "stopping"
@@ -16,6 +18,8 @@ class DeviceState(enum.Enum):
 
 
 class ModelState(enum.Enum):
+    """Where a model is in its life. Only a STARTED one takes new ops. A stopped one is LOADED."""
+
     LOADED = "loaded"
     STARTED = "started"
     STOPPING = "stopping"
@@ -75,6 +79,8 @@ def refusal(state: DeviceState | ModelState, call: str, subject: str) -> StateEr
     # DPDK forgets a closed device and an unloaded model, so their ids are invalid.
     gone = state in (_D.CLOSED, _M.UNLOADED)
     hint = "; reset() recovers it" if state is _D.FAULTED else ""
+    if state is _D.STOPPED and call == "enqueue":
+        hint = "; start() or `async with` starts it"
     return StateError(
         f"cannot {call}: {subject} is {state.value}{hint}", errno=EINVAL if gone else EBUSY
     )

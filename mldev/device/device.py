@@ -22,7 +22,7 @@ from mldev.device.driver import Driver
 from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
 from mldev.device.lending import lending
-from mldev.device.logs import log_failed_op
+from mldev.device.logs import log_failed_op, log_unmet_rule
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
 from mldev.device.selftest import run_selftest
@@ -90,10 +90,12 @@ class Device:
 
     @property
     def state(self) -> DeviceState:
+        """Where it is in its life."""
         return self._scheduler.state
 
     @property
     def engines(self) -> int:
+        """How many runs it computes at a time."""
         return len(self._scheduler.engines.all)
 
     @property
@@ -235,6 +237,10 @@ class Device:
     async def close(self) -> None:
         """Unload the models of a stopped device, for good. Leaving `async with` does this."""
         state = self._driver.require("close")
+        if self.state is not state:
+            loaded = {each.info.name for each in self._catalog.deployments}
+            for name in sorted(self._scheduler.injector.unmet_names() - loaded):
+                log_unmet_rule(name)
         for deployment in self._catalog.deployments:
             self._catalog.remove(deployment)
         self._driver.move_to(state)
@@ -245,12 +251,19 @@ class Device:
 
         Returns a stopped model. Raises `ModelError` or `ValidationError`, and then changes nothing.
 
-        - Labels: `name`, `version`.
-        - What is loaded: `backend`, `backend_options`, `signature`, `batched`, `state`.
-        - Its ops: `min_batches`, `max_batches`, `layout`.
-        - Its runs: `merge`, `max_wait` (seconds), `buckets`, `max_total_length`, `pin`.
-        - Where they are computed: `executor`, which is "process" or a `concurrent.futures` one.
-        - Modelled time: `timing`, `transfer_in`, `transfer_out`.
+        - `name`, `version`: labels, by default from the file.
+        - `backend`, `backend_options`: the runtime, by default chosen by the file's format.
+        - `signature`: the TFLite signature to run, in place of the main subgraph.
+        - `batched`: False for a model with no batch axis.
+        - `state`: "reset" to start each sample afresh, or the output that feeds each state input.
+        - `min_batches`, `max_batches`: the samples in an op. The second also bounds a run.
+        - `layout`: "packed" gives an op one byte buffer in and one out.
+        - `merge`: whether ops share runs. By default they do where rows are independent.
+        - `max_wait`: the seconds that an op may wait for company, 0 by default.
+        - `buckets`, `max_total_length`: how ops of unequal `length` merge.
+        - `pin`: the engines that may run it.
+        - `executor`: "process", or a `concurrent.futures.Executor`, to compute its runs there.
+        - `timing`, `transfer_in`, `transfer_out`: timing models for its runs and for the links.
         """
         self._driver.require("load")
         if options.get("timing") is None:
@@ -263,7 +276,7 @@ class Device:
             return Model(catalog, catalog.add(graph, engine, settings, self._queue_size))
 
     async def deploy(self, source: ModelSource, **options: Unpack[LoadOptions]) -> Model:
-        """`load` a model and start it. If it cannot start, it is unloaded again."""
+        """`load` a model with these options, and start it. One that cannot start is unloaded."""
         model = await self.load(source, **options)
         try:
             await model.start()

@@ -86,6 +86,7 @@ class IOInfo:
 
     @property
     def nb_dims(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
 

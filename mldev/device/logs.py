@@ -29,3 +29,7 @@ def log_recursion(model: str) -> None:
     _logger.warning(
         "model %r has called itself. If it awaits that call, it needs concurrent=True to end", model
     )
+
+
+def log_unmet_rule(model: str) -> None:
+    _logger.warning("a fault rule names the model %r, which the device never ran", model)

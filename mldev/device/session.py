@@ -26,6 +26,7 @@ class Session(Endpoint):
 
     @property
     def closed(self) -> bool:
+        """Whether it refuses new ops."""
         return self._is_closed
 
     def reset(self) -> None:
@@ -44,6 +45,12 @@ class Session(Endpoint):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         self.close()
 
     def __repr__(self) -> str:

@@ -41,6 +41,7 @@ class Histogram:
 
     @property
     def mean(self) -> float | None:
+        """None while there are no values."""
         return self.sum / self.count if self.count else None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import random
 import traceback
 
@@ -310,3 +311,8 @@ async def test_a_crash_of_the_users_device_is_left_to_the_user():
                 await batched(1)
         assert device.models == ()
         await device.reset()
+
+
+def test_the_signature_is_that_of_a_call():
+    parameters = inspect.signature(mldev.batch(lambda items: items)).parameters
+    assert list(parameters) == ["item", "wait", "priority", "timeout"]

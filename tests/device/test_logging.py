@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from mldev import Device, OpError
-from mldev.faults import Crash
-from support.functions import doubler, graph_of, sample
+from mldev.faults import Crash, Fail
+from support.functions import call, doubler, graph_of, sample
 
 pytestmark = pytest.mark.mldev_virtual
 
@@ -50,3 +50,16 @@ async def test_only_a_call_that_stays_stuck_is_a_warning(lines, lingers, warning
             await (await device.deploy(graph_of(resists))).infer(sample(0), timeout=1)
         await asyncio.sleep(10)
     assert ["'resists' is stuck" in line for line in lines(logging.WARNING)] == [True] * warnings
+
+
+async def test_a_fault_rule_for_a_model_that_never_ran_is_logged_at_the_close(caplog):
+    rules = [Fail(model=name) for name in ("idle", "gone", "misspelt")]
+    async with Device(faults=rules) as device:
+        await device.deploy(doubler(), name="idle")
+        gone = await device.deploy(doubler(), name="gone")
+        await call(gone)
+        await gone.stop()
+        await gone.unload()
+    await device.close()
+    (warning,) = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert "'misspelt'" in warning.getMessage()

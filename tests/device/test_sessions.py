@@ -255,3 +255,11 @@ async def test_packed_steps(device):
     with model.session() as session:
         results = [await session.infer(model.pack(sample(2))) for _ in range(2)]
     assert model.unpack(*results[1])[0].tolist() == [[4, 4]]
+
+
+async def test_async_with_closes_a_session_too():
+    async with mldev.Device() as device:
+        model = await device.deploy(adder(), state=STATE)
+        async with model.session() as session:
+            assert not session.closed
+        assert session.closed
