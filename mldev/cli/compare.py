@@ -134,7 +134,7 @@ def _print_conclusion(result: Comparison) -> None:
 
 
 def _layer(finding: Finding) -> str:
-    return f"layer {finding.guid} ({finding.kind}) {finding.name}"
+    return f"layer {finding.guid} ({finding.kind}) {shortened(finding.name)}"
 
 
 def _brief(found: Difference | None) -> str:

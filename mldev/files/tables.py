@@ -242,7 +242,7 @@ def _csv_rows(
             if raw[0].isalnum() or ("".join(cells).strip("# \t") and not _COMMENT.match(cells[0])):
                 yield line, cells
             elif line == 1 and any(map(is_known, cells[:_MAX_COLUMNS])):
-                yield line, [cells[0][1:], *cells[1:]]  # `numpy.savetxt` comments its header out.
+                yield line, cells  # `numpy.savetxt` comments its header out.
             line += 1 + more
     except csv.Error as error:
         raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
@@ -260,7 +260,7 @@ def _find_header(top: list[list[str]], is_known: Callable[[str], object]) -> tup
         # Details above a header may hold numbers, so data under a known heading counts first.
         if any(is_known(cell) and is_data(under) for cell, under in zip(row, below, strict=False)):
             return row, start
-        if start <= first and any(map(is_known, row)):
+        if start <= first and not _COMMENT.match(row[0]) and any(map(is_known, row)):
             named.append((row, start))
     filled = [sum(map(bool, row)) for row in top]  # One cell above several is a title.
     is_headed = 0 < first < len(top) and filled[first - 1] >= min(2, filled[first])

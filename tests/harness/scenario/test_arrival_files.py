@@ -39,6 +39,7 @@ def read(folder, text, **options):
         'agent,ts\n"a; b",0\n"a; b",0.25\n"a | b",1.5\n',
         "user;ts\nDoe, J;0\nDoe, J;0,25\nDoe, J;1,5\n",
         "# time_ms\n0\n250\n1500\n",
+        "# time\nsent,user\n20240517T093000,a\n20240517T093000.25,b\n20240517T093001.5,c",
         "# size,time [millisec]\n4,0\n4,250\n4,1500\n",
         "at,request_time\n2024-05-17T09:30:00,3\n2024-05-17T09:30:00.25,1\n20240517T093001.5,2\n",
         "time,response time\n0,3\n0.25,1\n1.5,2\n",
