@@ -4,8 +4,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 
@@ -14,9 +14,12 @@ from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.value import Value
 from mldev.kernels.jit.writer import new_function
 
+Body: TypeAlias = Callable[[Value, Value, Value], None]
+"""Writes the code of a function of three int64 values."""
+
 _NB_ARGUMENTS = 3
 
-_addresses: dict[tuple[Callable[..., None], Cpu], int] = {}
+_addresses: dict[tuple[Body, Cpu], int] = {}
 _numbers = itertools.count()
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -26,17 +29,16 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def compiled(body: Callable[..., None], cpu: Cpu) -> int:
-    """The address of the function of three int64 values that `body` writes.
+def compiled(bodies: Sequence[Body], cpu: Cpu) -> list[int]:
+    """The address of the function that each body writes.
 
     Equal bodies share their code. LLVM works without the GIL.
     """
-    key = body, cpu
-    if key not in _addresses:
+    if any((body, cpu) not in _addresses for body in bodies):
         with _lock:
-            if key not in _addresses:
-                _addresses[key] = _compile(body, cpu, f"kernel{next(_numbers)}")
-    return _addresses[key]
+            if new := [body for body in dict.fromkeys(bodies) if (body, cpu) not in _addresses]:
+                _compile(new, cpu)
+    return [_addresses[body, cpu] for body in bodies]
 
 
 @functools.cache  # The engine owns the machine code, so it is never dropped.
@@ -49,14 +51,18 @@ def _machine_and_engine(cpu: Cpu) -> tuple[Any, Any]:
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
-def _compile(body: Callable[..., None], cpu: Cpu, name: str) -> int:
+def _compile(bodies: Sequence[Body], cpu: Cpu) -> None:
+    """All in one module, since LLVM takes a millisecond to start on each."""
     machine, engine = _machine_and_engine(cpu)
-    with new_function(name, _NB_ARGUMENTS, cpu) as function:
-        body(*(Value(argument, "int64") for argument in function.args))
-    offer_gil()
-    written = function.module
-    written.triple, written.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(written))
+    names = {body: f"kernel{next(_numbers)}" for body in bodies}
+    module = llvm.parse_assembly("")
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for body, name in names.items():
+        with new_function(name, _NB_ARGUMENTS, cpu) as function:
+            body(*(Value(argument, "int64") for argument in function.args))
+        function.module.triple = module.triple
+        offer_gil()
+        module.link_in(llvm.parse_assembly(str(function.module)))
     module.verify()  # This raises, where LLVM's passes would abort the process.
     # Kernels are vectorized and unrolled as they are written, so a few quick passes do.
     passes = llvm.create_new_module_pass_manager()
@@ -65,5 +71,5 @@ def _compile(body: Callable[..., None], cpu: Cpu, name: str) -> int:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
     engine.add_module(module)
-    address: int = engine.get_function_address(name)
-    return address
+    for body, name in names.items():
+        _addresses[body, cpu] = engine.get_function_address(name)
