@@ -115,15 +115,18 @@ def rescale_wide(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Ar
 
 def encoder(activation: str | None, info: TensorInfo) -> Function:
     """The function from signed distances from the zero point to the clamped values of `info`."""
-    bounds = np.subtract(activation_range(activation, info), info.zero_point)
+    bounds, limits = activation_range(activation, info), np.iinfo(info.dtype)
     dtype = np.dtype(f"i{min(2 * info.dtype.itemsize, 8)}")
     low, high, zero_point = np.array([*bounds, info.zero_point], dtype)
 
     def encode(steps: Array) -> Array:
-        if dtype == np.int16:  # Saturating is one instruction, and halves the work after it.
-            steps = steps.clip(-(2**15), 2**15 - 1).astype(dtype)
-        codes: Array = steps.clip(low, high) + zero_point
-        return codes.astype(info.dtype)
+        codes: Array = steps + zero_point
+        # Saturating to the limits of a type is one instruction, and halves the work after it.
+        if bounds == (limits.min, limits.max):
+            return codes.clip(limits.min, limits.max).astype(info.dtype)
+        if dtype == np.int16:
+            codes = codes.clip(-(2**15), 2**15 - 1).astype(dtype)
+        return codes.clip(low, high).astype(info.dtype)
 
     return encode
 
