@@ -43,7 +43,7 @@ class Address:
     def store_first(self, value: Value, count: Value) -> None:
         """Store fewer lanes than the vector has, and leave what lies after them as it is."""
         value, mask = _storable(value), Value.lane_numbers(value.lanes) < count.astype(np.int8)
-        if not writer.cpu().has("avx512bw"):
+        if not writer.cpu().masks_stores:
             self.store(where(mask, value, self.load(value.dtype, value.lanes)))
             return
         arguments = [value.ordered, self.code, Value.of(1, np.int32).code, mask.code]

@@ -17,6 +17,8 @@ from mldev.tensor import Array
 _Columns = tuple[Axis, ...]
 """One axis of each operand."""
 
+_FEWEST_LANES = 4
+
 
 class StretchBuilder:
     """The `Stretch` that keeps a checked call for each computation."""
@@ -119,9 +121,12 @@ class StretchBuilder:
         widest = min(4, max(step.dtype.itemsize for step in recording.formula))
         can_look_up = widest == 1 and self.cpu.has("avx512vbmi")
         is_strided = any(axis.stride not in (0, view.itemsize) for view, axis in pairs)
-        if is_strided or (recording.tables and not can_look_up):
+        lanes = self.cpu.vector_bytes // widest
+        while lanes > axes[0].length and not self.cpu.masks_stores:
+            lanes //= 2  # Else each row's store would first load what the last row's is writing.
+        if lanes < _FEWEST_LANES or is_strided or (recording.tables and not can_look_up):
             return 1, (True,) * len(views)
-        return self.cpu.vector_bytes // widest, tuple(not axis.stride for axis in axes)
+        return lanes, tuple(not axis.stride for axis in axes)
 
 
 def _axes(views: Sequence[View], chosen: Sequence[int] | None = None) -> list[_Columns]:

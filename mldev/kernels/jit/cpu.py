@@ -30,6 +30,11 @@ class Cpu:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
+    def masks_stores(self) -> bool:
+        """Whether one instruction stores only some of a vector's lanes."""
+        return self.has("avx512bw")
+
+    @property
     def short_multiplier(self) -> Multiplier:
         """The quickest one for int16 values."""
         return multipliers.X86_SHORTS if self.is_x86 else multipliers.SHORTS
