@@ -1,11 +1,14 @@
 """Stretches of generated code: their groups of samples, their memory, and their neighbours."""
 
+import gc
+import itertools
 import multiprocessing
 import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +16,9 @@ import pytest
 import mldev
 from mldev import TensorInfo, descriptors
 from mldev.graph import plan
+from mldev.kernels import gil
 from mldev.kernels.jit import compiler, executable
+from mldev.kernels.jit.calls import KernelCall
 from mldev.loaders import load_graph
 from support import layers, tflite
 from support.layers import pick
@@ -134,6 +139,37 @@ def test_a_child_forked_during_a_compilation_can_compile(rng, monkeypatch):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_load_sleeps_once_in_each_turn(monkeypatch):
+    """On this clock, each look at the time takes a tenth of a turn."""
+    builder, looks, sleeps = mldev.GraphBuilder("deep"), itertools.count(), []
+    clock = SimpleNamespace(
+        perf_counter=lambda: next(looks) * gil._TURN_SECONDS / 10, sleep=sleeps.append
+    )
+    monkeypatch.setattr(gil, "time", clock)
+    monkeypatch.setattr(gil, "_last_offer", 0.0)
+    x = builder.input(TensorInfo((1, 8)))
+    for _ in range(100):
+        (x,) = builder.add(descriptors.AdditionQueueDescriptor(), x, x)
+    while_adding = len(sleeps)
+    builder.build(x)
+    assert 8 <= while_adding <= 10
+    assert 8 <= len(sleeps) - while_adding <= 21
+
+
+def test_a_load_leaves_no_weights_to_the_garbage_collector(rng):
+    def count_calls():
+        return sum(type(one) is KernelCall for one in gc.get_objects())
+
+    model = tflite.build(layers.convolution(rng, "int8"))
+    gc.disable()
+    try:
+        before = count_calls()
+        load_graph(model)
+        assert count_calls() == before
+    finally:
+        gc.enable()
 
 
 def test_threads_and_run_sizes_share_nothing(rng):

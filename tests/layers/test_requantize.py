@@ -58,6 +58,6 @@ def test_generated_rescaling_is_exact_where_the_output_changes(rng, negatives):
             lambda stretch, views, rescale=rescale: [stretch.map(rescale, views)],
             [TensorInfo([channels], "int32")],
         )
-        lowest = None if negatives else 0
+        lowest = -(2**31) if negatives else 0
         for actual in kernel(sums)[0], rescale(sums):
-            np.testing.assert_array_equal(actual.clip(lowest, 2**31), expected.clip(lowest, 2**31))
+            np.testing.assert_array_equal(np.maximum(actual, lowest), np.maximum(expected, lowest))
