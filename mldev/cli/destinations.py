@@ -2,16 +2,13 @@
 
 import mmap
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mldev.errors import ValidationError
+from mldev.files.external_weights import weight_files
 from mldev.files.outputs import check_outputs, descriptor_of, is_stream
-
-# In ONNX's protobuf, the key "location" and then the length of a file's name, as a varint.
-_EXTERNAL_WEIGHTS = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
 
 def claim(outputs: Iterable[Path | None], inputs: Iterable[Path] = ()) -> None:
@@ -39,8 +36,5 @@ def _weight_files(model: Path) -> Iterator[Path]:
     if model.suffix.lower() != ".onnx" or not model.is_file() or not model.stat().st_size:
         return
     with model.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        names = set()
-        for match in _EXTERNAL_WEIGHTS.finditer(data):
-            size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
-            names.add(data[match.end() : match.end() + size])
-    yield from (model.parent / os.fsdecode(name) for name in names if b"\0" not in name)
+        names = weight_files(data)
+    yield from (model.parent / name for name in names)

@@ -2,15 +2,19 @@
 
 import atexit
 import contextlib
+import hashlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 import onnxruntime
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from mldev.errors import ModelError
+from mldev.files.external_weights import weight_files
 from mldev.graph import Graph
 from mldev.graph.boundary import boundary_infos
 from mldev.graph.graph import content_hash
@@ -56,6 +60,7 @@ def load(
     if signature is not None:
         raise ModelError(f"signature: an ONNX model has none, got {signature!r}")
     session = _open_session(source, parse_options(OnnxOptions, options))
+    source = _with_same_weights(source)
     inputs = [_tensor_info(node) for node in session.get_inputs()]
     outputs = [_tensor_info(node) for node in session.get_outputs()]
     optional = [
@@ -87,6 +92,21 @@ def load(
         optional_infos=tuple(optional),
         unranked_inputs=frozenset() if batched else unranked,
     )
+
+
+def _with_same_weights(source: Source) -> Source:
+    """A source that remembers its weight files, so that no later load of it gets other weights."""
+    if source.path is None:
+        return source
+    digests = {}
+    for name in weight_files(source.data):
+        path = source.path.parent / name
+        if not name.anchor and ".." not in name.parts and os.path.isfile(path):
+            with path.open("rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").digest()
+            if source.weight_digests.get(name, digests[name]) != digests[name]:
+                raise ModelError(f"its weights in {path} have changed since it was loaded")
+    return attrs.evolve(source, weight_digests=digests)
 
 
 def _open_session(source: Source, options: OnnxOptions) -> Any:
