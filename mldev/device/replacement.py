@@ -22,6 +22,7 @@ from mldev.device.waiters import join
 from mldev.device.workers import work
 from mldev.engines.base import Engine
 from mldev.engines.placement import Maker
+from mldev.engines.remote import ExecutorEngine
 from mldev.errors import ModelError, StateError
 from mldev.graph import Graph
 from mldev.graph.state import spell
@@ -150,6 +151,8 @@ async def _warm_up(
     bench.deployments[trial.scheduled] = trial
     bench.scheduler.move_model(trial.scheduled, ModelState.STARTED)
     bench.move_to(DeviceState.STARTED)
+    if isinstance(engine, ExecutorEngine):
+        engine.warm_up_with_next_job()
     try:
         for _ in range(engine.copies):
             endpoint = Endpoint(trial) if graph.state is None else Session(trial)

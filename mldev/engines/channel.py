@@ -1,5 +1,6 @@
 """Messages between a parent and its child, whose large arrays cross in reused shared memory."""
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -18,6 +19,7 @@ from mldev.engines.program import LARGE_BYTES
 from mldev.tensor import Array
 
 _ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 
 Parts = list[Any]
 """A pickle, and the buffers of its large arrays."""
@@ -68,7 +70,10 @@ def _inherited(duplicate: Any) -> SharedMemory:
 
 def new_shared_memory() -> SharedMemory | None:
     """Only Linux has the kind that needs no name. Elsewhere all goes through the pipe."""
-    return SharedMemory(os.memfd_create("mldev")) if sys.platform == "linux" else None
+    # Pythons that were built for old systems, as conda's are, lack `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    descriptor = create(b"mldev", _MFD_CLOEXEC) if create else -1
+    return SharedMemory(descriptor) if descriptor >= 0 else None
 
 
 class Channel:

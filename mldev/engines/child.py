@@ -16,16 +16,24 @@ import attrs
 import cloudpickle
 
 from mldev.engines.channel import Channel, Parts, new_shared_memory, put_together, take_apart
-from mldev.engines.orphans import exit_when_cut, exit_with_starting_thread, lifeline
+from mldev.engines.orphans import (
+    exit_when_cut,
+    exit_with_starting_thread,
+    kill_group,
+    lead_a_group,
+    lifeline,
+)
 from mldev.engines.outline import Outline
 from mldev.engines.patience import Patience, alarm
 from mldev.engines.program import Program
-from mldev.engines.resident import Resident, sendable
+from mldev.engines.resident import Image, Resident, sendable
 from mldev.errors import MLDevError
 from mldev.graph.function import lending
 
 _CHECK_SECONDS = 0.25  # A grandchild can keep a dead child's pipe open.
 _GRACE_SECONDS = 1.0  # For one that has closed its pipe to say how it ends.
+_LEAVING_SECONDS = 2.0  # For an idle one to flush its files and run its exit handlers.
+_LEAVE: Parts = [b""]
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
@@ -37,7 +45,7 @@ class Child:
     """It lives within a `with` block, whose thread must outlast it. Other threads may use it."""
 
     def __init__(self) -> None:
-        self._given_up, self._is_new = False, True
+        self.given_up, self._is_new = False, True
         self._ended, self._in_use = threading.Event(), threading.Lock()
 
     def __enter__(self) -> Self:
@@ -61,18 +69,31 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.kill()
         self.wait()
+        kill_group(self._process.pid)
         with self._in_use:
             self._held.close()
 
     @property
     def usable(self) -> bool:
-        return not (self._given_up or self._ended.is_set())
+        return not (self.given_up or self._ended.is_set())
 
     def kill(self) -> None:
         if self.usable:
-            self._given_up = True
+            self.given_up = True
             with contextlib.suppress(OSError):
                 os.kill(self._process.pid, _KILL)
+
+    def ask_to_leave(self) -> None:
+        """For an idle one. It is killed if it takes long."""
+        timer = threading.Timer(_LEAVING_SECONDS, self.kill)
+        timer.daemon = True
+        try:
+            with self._in_use:
+                self._channel.send(_LEAVE)
+                self._held.callback(timer.cancel)
+                timer.start()
+        except (OSError, RuntimeError):  # It has died, or Python is exiting and starts no thread.
+            self.kill()
 
     def wait(self) -> str:
         """On the thread of its block: wait until it has ended, and say how."""
@@ -80,10 +101,11 @@ class Child:
         self._ended.set()
         return self._how_it_ended()
 
-    def load(self, image: bytes, packed: bool, *, is_maker: bool) -> Outline | None:
+    def load(self, image: Image, packed: bool, *, is_maker: bool) -> Outline | None:
         """On the thread of its block. The pickle is of a graph, or of a function that makes one."""
         try:
-            self._channel.pipe.send((image, packed, is_maker))
+            self._channel.pipe.send((packed, is_maker))
+            self._channel.pipe.send_bytes(image)
             reply: Outline | Exception | None = pickle.loads(self._channel.pipe.recv_bytes())
         except (EOFError, OSError):
             raise ProcessDied(f"its process {self.wait()}") from None
@@ -130,8 +152,8 @@ class Child:
         code = self._process.returncode if self._ended.is_set() else None
         if code is None:
             return "stopped answering"
-        if self._given_up and code == -_KILL:
-            return "was killed, since its run was given up"
+        if self.given_up and code == -_KILL:
+            return "was killed, since it seemed to hang"
         if code >= 0:
             return f"exited with code {code}"
         names = {each.value: each.name for each in signal.Signals}
@@ -141,6 +163,7 @@ class Child:
 def _serve(channel: Channel, line: Connection) -> None:
     exit_with_starting_thread()
     exit_when_cut(line)
+    lead_a_group()
     with contextlib.suppress(EOFError, ConnectionError):
         if resident := _load(channel.pipe):
             while True:
@@ -148,7 +171,7 @@ def _serve(channel: Channel, line: Connection) -> None:
 
 
 def _load(pipe: Connection) -> Resident | None:
-    image, packed, is_maker = pipe.recv()
+    (packed, is_maker), image = pipe.recv(), pipe.recv_bytes()
     resident = None
     reply: object = None
     try:
@@ -164,12 +187,14 @@ def _load(pipe: Connection) -> Resident | None:
 
 def _answer(channel: Channel, resident: Resident) -> Parts:
     parts = channel.receive()
+    if not len(parts[0]):
+        raise EOFError
     channel.pipe.send_bytes(b"")  # From here on, a death is the job's doing.
     try:
         outcome = resident.compute(put_together(parts))
     except Exception as error:
         outcome = error
     with contextlib.suppress(Exception):
-        sys.stdout.flush()  # It will be killed, not asked to leave.
+        sys.stdout.flush()  # It may be killed before it has another chance.
     reply: Parts = sendable(outcome, take_apart)
     return reply

@@ -4,9 +4,11 @@ import enum
 import os
 import pickle
 import threading
+import time
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import count
+from typing import Any, TypeAlias
 
 import attrs
 import cloudpickle
@@ -51,7 +53,12 @@ class Roster:
 
 
 ROSTER = Roster()
-NO_JOB = b""
+
+_LINGER_SECONDS = 0.01
+_SILENT_SECONDS = 3600  # A client that was killed sends no notice.
+
+Supplies: TypeAlias = tuple[bytes | None, ...]
+"""The pickles of a model and of its warm-up job, if it has one. None for one that is not sent."""
 
 
 @attrs.frozen(repr=False)
@@ -59,9 +66,12 @@ class Visit:
     notice: Notice
     model: int
     packed: bool
-    image: bytes | None
-    job: bytes | None
-    """None has the model loaded in the background, and `NO_JOB` waits for that."""
+    supplies: Supplies
+    job: bytes | None = None
+    waits: bool = False
+    """For the model to be ready. Otherwise it is prepared in the background."""
+    lingers: bool = False
+    """It keeps its worker busy for a moment, so that the next calls go to others."""
 
 
 class Readiness(enum.Enum):
@@ -71,52 +81,69 @@ class Readiness(enum.Enum):
 
 
 class _Room:
+    """It loads and warms up on a thread of its own, so that the worker stays free for runs."""
+
     def __init__(self) -> None:
-        self._resident: Resident | None = None
-        self._loading = threading.Lock()
-        self._preparation: Future[object] | None = None
+        self._stages: list[Future[Any]] = []
+        self._lock = threading.Lock()
 
-    def resident(self, visit: Visit) -> Resident | None:
-        with self._loading:
-            if self._resident is None and visit.image is not None:
-                self._resident = Resident(Program(pickle.loads(visit.image), packed=visit.packed))
-        return self._resident
+    def receive(self, visit: Visit) -> object:
+        with self._lock:
+            for supply in visit.supplies[len(self._stages) :]:
+                if supply is None:
+                    return Readiness.LACKING
+                self._begin_stage(supply, visit.packed)
+            load, *warmups = stages = self._stages[: len(visit.supplies)]
+            if load.done() and load.exception():
+                self._stages = []  # A later visit may try again.
+        if wait(stages, None if visit.waits else 0).not_done:
+            return Readiness.LOADING
+        resident = load.result()
+        if visit.job is not None:
+            return resident.compute(pickle.loads(visit.job))
+        return warmups[0].result() if warmups else Readiness.READY
 
-    def prepare(self, visit: Visit) -> Readiness:
-        """It loads on a thread of its own, so that the worker stays free for other models' runs."""
-        if self._resident is not None:
-            return Readiness.READY
-        if self._preparation is None:
-            if visit.image is None:
-                return Readiness.LACKING
-            loader = ThreadPoolExecutor(1, "mldev-loader")
-            self._preparation = loader.submit(self.resident, visit)
-            loader.shutdown(wait=False)
-        if self._preparation.done():
-            self._preparation.result()
-        return Readiness.LOADING
+    def _begin_stage(self, supply: bytes, packed: bool) -> None:
+        earlier = self._stages[:]
+
+        def stage() -> object:
+            if earlier:
+                return earlier[0].result().compute(pickle.loads(supply))
+            return Resident(Program(pickle.loads(supply), packed=packed))
+
+        loader = ThreadPoolExecutor(1, "mldev-loader")
+        self._stages.append(loader.submit(stage))
+        loader.shutdown(wait=False)
 
 
 _rooms: dict[tuple[tuple[str, int], int], _Room] = {}
+_last_heard: dict[tuple[str, int], float] = {}
 
 
-def evict(notice: Notice) -> None:
+def _evict(notice: Notice) -> None:
+    now = _last_heard[notice.client] = time.monotonic()
+    for client, heard in _last_heard.copy().items():
+        if now - heard > _SILENT_SECONDS:
+            _last_heard.pop(client, None)
     for client, model in list(_rooms):
-        if client == notice.client and model < notice.serial and model not in notice.in_use:
+        is_unloaded = model < notice.serial and model not in notice.in_use
+        if is_unloaded if client == notice.client else client not in _last_heard:
             _rooms.pop((client, model), None)
 
 
+def take_notice(notice: Notice) -> None:
+    _evict(notice)
+    time.sleep(_LINGER_SECONDS)
+
+
 def receive(visit: Visit) -> bytes:
-    """The pickle of the job's outcome, or of a `Readiness` if there is no job or no model here."""
-    evict(visit.notice)
-    room = _rooms.setdefault((visit.notice.client, visit.model), _Room())
-    reply: object = Readiness.LACKING
+    """The pickle of a `Readiness`, or of the outcome of the job, or else of the warm-up."""
+    _evict(visit.notice)
     try:
-        if visit.job is None:
-            reply = room.prepare(visit)
-        elif resident := room.resident(visit):
-            reply = resident.compute(pickle.loads(visit.job)) if visit.job else Readiness.READY
+        reply = _rooms.setdefault((visit.notice.client, visit.model), _Room()).receive(visit)
     except Exception as error:
         reply = error
+    if visit.lingers:
+        time.sleep(_LINGER_SECONDS)
     pickled: bytes = sendable(reply, cloudpickle.dumps)
     return pickled

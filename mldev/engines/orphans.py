@@ -37,3 +37,35 @@ def exit_with_starting_thread() -> None:
     """A lifeline needs the GIL, which a hung call may hold. Linux can do the killing itself."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def lead_a_group() -> None:
+    """The processes that this one starts join its group, which `kill_group` ends."""
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+    if sys.platform == "linux":
+        _kill_group_at_exit()
+
+
+def kill_group(leader: int) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+if sys.platform == "linux":
+    import fcntl
+
+    def _kill_group_at_exit() -> None:
+        """For when no parent is left to do it. A pipe signals as soon as one of its ends closes."""
+        ends = list(os.pipe())
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+        def let_go() -> None:
+            while ends:
+                os.close(ends.pop())
+
+        os.register_at_fork(after_in_child=let_go)

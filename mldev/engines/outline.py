@@ -25,9 +25,8 @@ class Outline:
     def of(cls, graph: Graph) -> "Outline":
         names = [name for name in attrs.fields_dict(Graph) if name not in _CODE and name[0] != "_"]
         facts = {name: getattr(graph, name) for name in names}
-        return cls(
-            image_of(graph), None if graph.backend == "native" else facts, graph.state is not None
-        )
+        image = bytes(image_of(graph))
+        return cls(image, None if graph.backend == "native" else facts, graph.state is not None)
 
     def graph(self) -> Graph:
         """It loads its runtime into this process only if someone calls it here."""

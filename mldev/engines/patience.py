@@ -1,4 +1,4 @@
-"""When a child is killed, whose run nobody waits for any more."""
+"""When a child is killed, whose run nobody waits for any more, or whose load hangs."""
 
 import contextlib
 import math
@@ -20,10 +20,14 @@ class Patience:
 
     def __init__(self) -> None:
         self._load = self._first_run = self._longest_run = 0.0
-        self._ceiling = math.inf
+        self._ceiling = self.load_limit = math.inf
 
     def note_load(self, seconds: float) -> None:
-        self._load = seconds
+        self._load, self.load_limit = seconds, _MARGIN * seconds
+
+    def note_cut_load(self, limit: float) -> None:
+        """The next gets longer, so that a load which has only become slow gets through."""
+        self.load_limit = max(self.load_limit, _MARGIN * limit)
 
     def note_run(self, seconds: float, *, is_first: bool, finished: bool) -> None:
         """A child's first run counts even if it was cut short, so that the next gets longer."""
@@ -42,8 +46,8 @@ class Patience:
 
 
 @contextlib.contextmanager
-def alarm(wanted: Future[None], when: float, ring: Callable[[], None]) -> Iterator[None]:
-    """Within the block, `ring` once `wanted` is cancelled and `perf_counter` has reached `when`."""
+def alarm(wanted: Future[None] | None, when: float, ring: Callable[[], None]) -> Iterator[None]:
+    """Within the block, `ring` once `perf_counter` is past `when` and any `wanted` is cancelled."""
     lock, timers, is_over = threading.Lock(), list[threading.Timer](), False
 
     def ring_unless_over() -> None:
@@ -53,14 +57,17 @@ def alarm(wanted: Future[None], when: float, ring: Callable[[], None]) -> Iterat
 
     def wind_up(_: object) -> None:
         with lock:
-            if not is_over:
+            if not is_over and when < math.inf:
                 timers.append(
                     timer := threading.Timer(when - time.perf_counter(), ring_unless_over)
                 )
                 timer.daemon = True
                 timer.start()
 
-    wanted.add_done_callback(wind_up)
+    if wanted is None:
+        wind_up(None)
+    else:
+        wanted.add_done_callback(wind_up)
     try:
         yield
     finally:

@@ -76,7 +76,7 @@ class Placement:
             # A test on the virtual clock is refused what its service would be.
             image = await off_loop(self.clock, partial(image_of, graph))
             if isinstance(executor, Executor) and not self.clock.virtual:
-                engine = ExecutorEngine(executor, image, self.packed, self.threads)
+                engine = ExecutorEngine(executor, bytes(image), self.packed, self.threads)
                 engine.resize(self.engines)
                 wanted = Future[None]()
                 stack.enter_context(self.guard(engine))

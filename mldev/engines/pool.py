@@ -14,11 +14,13 @@ from mldev.core.job import Job
 from mldev.engines.channel import put_together, take_apart
 from mldev.engines.child import Child, ProcessDied
 from mldev.engines.outline import Outline
-from mldev.engines.patience import Patience
+from mldev.engines.patience import Patience, alarm
 from mldev.engines.program import Outcome
+from mldev.engines.resident import Image
 from mldev.errors import StateError
 
 _log = logging.getLogger("mldev")
+_UNMISSED = 8  # How much longer a load may take while no run has been given up for want of it.
 
 
 @attrs.define(eq=False)
@@ -29,6 +31,8 @@ class _Place:
     failure: Exception | None = None
     """Why the last one did not load. The next job has another one try."""
     dismissed: bool = False
+    spared: Future[None] = attrs.Factory(Future)
+    """Cancelled once a run has been given up while this place's child was loading."""
 
 
 class Pool:
@@ -38,7 +42,7 @@ class Pool:
     it, and all later ones load the graph that it made, so a file is read only once.
     """
 
-    def __init__(self, image: bytes, *, packed: bool, is_maker: bool) -> None:
+    def __init__(self, image: Image, *, packed: bool, is_maker: bool) -> None:
         self._name, self._parent = "", os.getpid()
         self.outline: Outline | None = None
         self._image, self._packed, self._is_maker = image, packed, is_maker
@@ -48,16 +52,17 @@ class Pool:
         self._keepers: list[threading.Thread] = []
         self._patience = Patience()
 
-    def resize(self, count: int) -> None:
-        """It waits for no child to start or to end."""
+    def resize(self, count: int, *, gently: bool = True) -> None:
+        """It waits for no child to start or to end. `gently` lets idle ones exit by themselves."""
         if os.getpid() != self._parent:  # A fork that exits must leave them to their parent.
             return
         with self._changed:
             for place in self._places[count:]:
                 place.dismissed = True
-                self._withdraw(place)
                 if place.child is not None:
-                    place.child.kill()
+                    is_idle = place in self._ready
+                    (place.child.ask_to_leave if gently and is_idle else place.child.kill)()
+                self._withdraw(place)
             del self._places[count:]
             self._keepers = [keeper for keeper in self._keepers if keeper.is_alive()]
             while len(self._places) < count:
@@ -91,7 +96,7 @@ class Pool:
                 raise failure
 
     def compute(self, job: Job, wanted: Future[None]) -> Outcome:
-        """Cancelling `wanted` kills a child that hangs on the job, but not one that loads."""
+        """Cancelling `wanted` kills a child that hangs on the job, or in a load that it awaits."""
         wanted.add_done_callback(self._wake)
         parts = take_apart(job)
         # All children may have died while idle. If a new one does too, the job is too much for it.
@@ -127,6 +132,9 @@ class Pool:
             if len(failures := self._failures()) == len(self._places):
                 raise failures[0]
             self._changed.wait()
+            if wanted.cancelled() and not self._ready:
+                for place in self._places:
+                    place.spared.cancel()
         raise CancelledError
 
     def _failures(self) -> list[Exception]:
@@ -158,12 +166,23 @@ class Pool:
         with self._changed:
             if place.dismissed:
                 return
-            place.child = child
-        began = time.perf_counter()
-        self._load(child)
+            place.child, place.spared = child, Future()
+        began, limit = time.perf_counter(), self._patience.load_limit
+        try:
+            with (
+                alarm(place.spared, began + limit, child.kill),
+                alarm(None, began + _UNMISSED * limit, child.kill),
+            ):
+                self._load(child)
+        except ProcessDied:
+            if not child.given_up:
+                raise
         with self._changed:
-            self._patience.note_load(time.perf_counter() - began)
-            self._offer(place)
+            if child.given_up:
+                self._patience.note_cut_load(limit)
+            else:
+                self._patience.note_load(time.perf_counter() - began)
+                self._offer(place)
         ending = child.wait()
         with self._changed:
             place.child = None

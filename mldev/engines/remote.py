@@ -15,7 +15,7 @@ import cloudpickle
 from mldev.core.job import Job
 from mldev.engines import guests
 from mldev.engines.base import Interrupt, Order, Wait
-from mldev.engines.guests import Readiness
+from mldev.engines.guests import Readiness, Supplies, Visit
 from mldev.engines.pool import Pool
 from mldev.engines.program import Outcome, Program
 from mldev.engines.resident import Resident
@@ -28,7 +28,6 @@ R = TypeVar("R")
 _CHECK_SECONDS = 0.25
 _LOADING_SECONDS = 0.02
 _OFFERS, _QUIET_ROUNDS = 3, 3
-_SMALL_IMAGE_BYTES = 16 << 10  # Cheaper to send with every job than to be asked for.
 
 
 class _RemoteEngine:
@@ -62,14 +61,14 @@ class ProcessEngine(_RemoteEngine):
     def __init__(self, pool: Pool, threads: Threads) -> None:
         super().__init__(threads)
         self._pool = pool
-        self._end_children = weakref.finalize(self, pool.resize, 0)  # Also if it is never closed.
+        weakref.finalize(self, pool.resize, 0, gently=False)  # If it is never closed.
 
     def resize(self, engines: int) -> None:
         self.copies = engines
         self._pool.resize(engines)
 
     def close(self) -> Wait:
-        self._end_children()
+        self._pool.resize(0)
         return self._pool.join
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:
@@ -92,49 +91,56 @@ class ThreadPoolEngine(_RemoteEngine):
 
 
 class ExecutorEngine(_RemoteEngine):
-    """A worker that lacks the model says so, and the job is sent again with it."""
+    """An executor does not let us choose a worker, so visits go to whichever they reach."""
 
     def __init__(self, executor: Executor, image: bytes, packed: bool, threads: Threads) -> None:
         super().__init__(threads)
-        self._executor, self._image, self._packed = executor, image, packed
+        self._executor, self._packed = executor, packed
+        self._supplies: Supplies = (image,)
+        self._awaits_warm_up = False
         self._serial = guests.ROSTER.enrol()
         self._strike_off = weakref.finalize(self, guests.ROSTER.strike_off, self._serial)
 
-    def load_in_workers(self, wanted: Future[None]) -> None:
-        """Raises what kept a worker from loading the model.
+    def warm_up_with_next_job(self) -> None:
+        """Each worker runs that job before any other, also one that joins later."""
+        self._awaits_warm_up = True
 
-        An executor does not let us choose a worker, so one may be missed until its first job.
-        """
-        found = self._offer(1, wanted)  # One first, in case the model crashes its worker.
-        if Readiness.READY not in found:  # Lost or not found again. Waiting for it tells which.
-            self._look_in([self._image], wanted, guests.NO_JOB)
+    def load_in_workers(self, wanted: Future[None]) -> Any:
+        """Returns the warm-up's result, if any. Raises what kept a worker from getting ready."""
+        # One first, in case the model crashes its worker. Only the newest supply is new to it.
+        found = self._offer((*self._nothing()[1:], self._supplies[-1]), 1, wanted)
+        if not (ready := [reply for reply in found if reply is not Readiness.LACKING]):
+            # Lost or not found again. Waiting for it tells which.
+            ready = self._look_in(self._supplies, 1, wanted, waits=True)
         for _ in range(_OFFERS):
             if Readiness.LACKING in found:
-                found = self._offer(self._engines, wanted)
+                found = self._offer(self._supplies, self._engines, wanted)
+        return ready[0]
 
-    def _offer(self, copies: int, wanted: Future[None]) -> set[Readiness]:
-        """Send the model, and look in on the workers until none is found loading it."""
-        found = self._look_in([self._image] * copies, wanted)
+    def _offer(self, supplies: Supplies, copies: int, wanted: Future[None]) -> list[Any]:
+        """Send `supplies`, and look in on the workers until none is found loading."""
+        found = self._look_in(supplies, copies, wanted, lingers=True)
         quiet_rounds = 0
         while quiet_rounds < _QUIET_ROUNDS:
-            latest = self._look_in([None] * self._engines, wanted)
+            latest = self._look_in(self._nothing(), self._engines, wanted, lingers=quiet_rounds > 0)
             if Readiness.LOADING in latest:
-                found, quiet_rounds = set(), 0
+                found, quiet_rounds = [], 0
                 time.sleep(_LOADING_SECONDS)
             else:
-                found, quiet_rounds = found | latest, quiet_rounds + 1
-        return found
+                found, quiet_rounds = found + latest, quiet_rounds + 1
+        return [reply for reply in found if reply is not Readiness.LOADING]
 
     def _look_in(
-        self, images: Sequence[bytes | None], wanted: Future[None], job: bytes | None = None
-    ) -> set[Readiness]:
+        self, supplies: Supplies, copies: int, wanted: Future[None], **manner: bool
+    ) -> list[Any]:
         if not self._strike_off.alive:  # Also after a load that was cancelled.
             raise StateError("cannot load: the device was closed", errno=EINVAL)
-        replies = self._ask(job, images, wanted)
+        visits = [self._visit(supplies, None, **manner) for _ in range(copies)]
+        replies = self._replies(visits, wanted)
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
-        return set(replies)
+        return replies
 
     def close(self) -> Wait:
         self._strike_off()
@@ -143,24 +149,39 @@ class ExecutorEngine(_RemoteEngine):
     def _send_notices(self) -> None:
         """A worker that gets none frees the model at its next job from this process."""
         with contextlib.suppress(Exception):  # The executor may have been shut down.
-            for _ in range(self._engines):
-                self._executor.submit(guests.evict, guests.ROSTER.notice())
+            for _ in range(2 * self._engines):
+                self._executor.submit(guests.take_notice, guests.ROSTER.notice())
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:
-        work, is_small = cloudpickle.dumps(job), len(self._image) < _SMALL_IMAGE_BYTES
-        (reply,) = self._ask(work, [self._image if is_small else None], wanted)
-        if reply is Readiness.LACKING:
-            (reply,) = self._ask(work, [self._image], wanted)
-        outcome: Outcome = reply
+        work = cloudpickle.dumps(job)
+        if self._awaits_warm_up:
+            self._supplies, self._awaits_warm_up = (*self._supplies, work), False
+            outcome: Outcome = self.load_in_workers(wanted)
+        else:
+            outcome = self._find_ready_worker(work, wanted)
         return outcome
 
-    def _ask(
-        self, job: bytes | None, images: Sequence[bytes | None], wanted: Future[None]
-    ) -> list[Any]:
-        visits = [
-            guests.Visit(guests.ROSTER.notice(), self._serial, self._packed, image, job)
-            for image in images
-        ]
+    def _find_ready_worker(self, work: bytes, wanted: Future[None]) -> Any:
+        """One that is not ready is idle, and would get the job again. So a decoy goes ahead."""
+        (reply,) = self._replies([self._visit(self._nothing(), work)], wanted)
+        misses = 0
+        while isinstance(reply, Readiness):
+            misses += (lacks := reply is Readiness.LACKING)
+            if misses > _OFFERS + self._engines:  # The load may keep failing, or crashing.
+                visits = [self._visit(self._supplies, work, waits=True)]
+            else:
+                decoy = self._visit(self._supplies if lacks else self._nothing(), lingers=True)
+                visits = [decoy, self._visit(self._nothing(), work)]
+            reply = self._replies(visits, wanted)[-1]
+        return reply
+
+    def _nothing(self) -> Supplies:
+        return (None,) * len(self._supplies)
+
+    def _visit(self, supplies: Supplies, job: bytes | None = None, **manner: bool) -> Visit:
+        return Visit(guests.ROSTER.notice(), self._serial, self._packed, supplies, job, **manner)
+
+    def _replies(self, visits: Sequence[Visit], wanted: Future[None]) -> list[Any]:
         return list(map(cloudpickle.loads, _map(self._executor, wanted, guests.receive, visits)))
 
 
@@ -170,6 +191,8 @@ def _map(
     """Cancelling `wanted` withdraws the calls, if the executor can."""
     name, done = type(executor).__name__, SimpleQueue[object]()
     try:
+        if wanted.cancelled():
+            raise CancelledError
         futures = [executor.submit(function, argument) for argument in arguments]
         wanted.add_done_callback(done.put)
         for future in futures:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mmap
 import pickle
 import sys
 import threading
@@ -9,7 +10,8 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import cloudpickle
 
@@ -17,6 +19,8 @@ from mldev.core.job import Job, Result
 from mldev.engines.program import Outcome, Program
 from mldev.errors import MLDevError, ModelError
 from mldev.graph import Graph
+
+Image: TypeAlias = bytes | mmap.mmap
 
 
 class Resident:
@@ -51,7 +55,7 @@ def _contained(outcome: Outcome) -> Result | Exception:
     return MLDevError(f"it ended with {outcome!r}")
 
 
-def image_of(graph: Graph) -> bytes:
+def image_of(graph: Graph) -> Image:
     """The pickle from which another process makes `graph`, or a `ModelError` with a way out."""
     if graph.state is not None and not graph.state.revocable:
         raise ModelError(
@@ -61,17 +65,23 @@ def image_of(graph: Graph) -> bytes:
     return pickled(graph, repr(graph.name))
 
 
-def pickled(model: object, label: str) -> bytes:
+def pickled(model: object, label: str) -> Image:
+    """In pages of its own, and copied once. `malloc` would keep such a block for each thread."""
     if (script := sys.modules["__main__"]).__name__ != "__main__":
         # multiprocessing has renamed it in a spawned process, and no worker can import that name.
         cloudpickle.register_pickle_by_value(script)
+    chunks: list[Any] = []
     try:
-        image: bytes = cloudpickle.dumps(model)
+        cloudpickle.dump(model, SimpleNamespace(write=chunks.append))
     except Exception as error:
         raise ModelError(
             f"cannot load {label} in another process: it cannot be pickled ({error}); "
             "make such an object in the function's first call"
         ) from error
+    pieces = [pickle.PickleBuffer(chunk).raw() for chunk in chunks]
+    image = mmap.mmap(-1, sum(map(len, pieces)), access=mmap.ACCESS_COPY)
+    for piece in pieces:
+        image.write(piece)
     return image
 
 

@@ -1,20 +1,24 @@
 import asyncio
 import concurrent.futures as futures
+import contextlib
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+import cloudpickle
 import numpy as np
 import pytest
 
 import mldev
 from mldev import ModelError, OpError
 from mldev.demo import tones_model
+from mldev.engines import guests, remote
 from support import processes, tflite
 from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
 from support.processes import call_in, caller, heavy, item_graph, troublemaker, until
@@ -111,6 +115,102 @@ async def test_all_workers_load_a_new_version_while_they_run_the_old_one(client,
             loading()[0].with_suffix(".go").touch()
         await replacing
         assert await model.infer([0]) == ("new",)
+
+
+async def test_each_worker_warms_up_once_while_it_runs_the_old_version(client, tmp_path):
+    calls = []
+
+    def new(items):
+        calls.append(items[0])
+        (tmp_path / str(os.getpid())).touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        return [calls.count("warm")] if items[0] != "bad" else processes.throw(KeyError("cold"))
+
+    async with mldev.Device(engines=4) as device:
+        model = await device.deploy(item_graph(lambda _: ["old"]), executor=client.get_executor())
+        replacing = asyncio.create_task(model.replace(item_graph(new), warmup=["warm"]))
+        await until(lambda: any(tmp_path.iterdir()))
+        assert await asyncio.gather(*map(model.infer, [[0]] * 8)) == [("old",)] * 8
+        (tmp_path / "go").touch()
+        await replacing
+        assert len(list(tmp_path.glob("[0-9]*"))) == 2
+        with pytest.raises(OpError, match="cold"):
+            await model.replace(item_graph(new), warmup=["bad"])
+        assert await asyncio.gather(*map(model.infer, [[0]] * 8)) == [(1,)] * 8
+
+
+async def test_no_op_waits_for_a_worker_that_joins_later(client, tmp_path):
+    def load():
+        with contextlib.suppress(FileNotFoundError):
+            (tmp_path / "slow").rename(tmp_path / "loading")
+            while not (tmp_path / "go").exists():
+                time.sleep(0.005)
+        calls = []
+        return lambda items: calls.append(items[0]) or [(os.getpid(), calls[0])]
+
+    async def answers():
+        calls = [model.infer([0], timeout=30) for _ in range(8)]
+        return {answer for ((answer,),) in await asyncio.gather(*calls)}
+
+    async with mldev.Device(engines=4) as device:
+        model = await device.deploy(item_graph(list), executor=client.get_executor())
+        await model.replace(item_graph(processes.Loader(load, ())), warmup=["warm"])
+        (tmp_path / "slow").touch()
+        client.run(lambda: mldev.engines.guests._rooms.clear(), workers=[min(client.nthreads())])
+        try:
+            while not (tmp_path / "loading").exists():
+                await answers()
+            assert len(await answers()) == 1
+        finally:
+            (tmp_path / "go").touch()
+        while len(both := await answers()) < 2:
+            pass
+        assert [first for _, first in both] == ["warm", "warm"]
+
+
+async def test_workers_free_the_models_of_a_closed_device(client):
+    def count_rooms():
+        return len(mldev.engines.guests._rooms)
+
+    async with mldev.Device(engines=2) as device:
+        await device.deploy(doubler(), executor=client.get_executor())
+        assert all(client.run(count_rooms).values())
+    await until(lambda: not any(client.run(count_rooms).values()))
+
+
+def test_a_worker_frees_the_models_of_a_client_that_has_fallen_silent(monkeypatch):
+    def visit(roster, image):
+        visit = guests.Visit(roster.notice(), 0, False, (image,), waits=True)
+        return pickle.loads(guests.receive(visit))
+
+    monkeypatch.setattr(guests, "_rooms", {})
+    gone, other, image = guests.Roster(), guests.Roster(), cloudpickle.dumps(doubler())
+    assert gone.enrol() == other.enrol() == 0
+    assert visit(gone, image) is visit(other, image) is visit(gone, None) is guests.Readiness.READY
+    monkeypatch.setattr(guests, "_SILENT_SECONDS", 0)
+    assert visit(other, None) is guests.Readiness.READY
+    assert visit(gone, None) is guests.Readiness.LACKING
+
+
+async def test_a_batched_function_runs_on_the_workers(executor):
+    @mldev.batch(executor=executor, engines=2, max_size=4)
+    def invert(numbers):
+        return [(1 / number, len(numbers), os.getpid()) for number in numbers]
+
+    results, sizes, pids = zip(*await invert.many(range(1, 33)), strict=True)
+    assert results == tuple(1 / number for number in range(1, 33))
+    assert (max(sizes), os.getpid() in pids) == (4, False)
+    good, bad = await asyncio.gather(invert(2), invert(0), return_exceptions=True)
+    assert (good[0], type(bad)) == (0.5, ZeroDivisionError)
+
+
+def test_dask_still_shows_that_an_executors_client_has_closed(client):
+    """That takes a private attribute. Without it, ops could hang when the scheduler is lost."""
+    with distributed.Client(client.scheduler.address, set_as_default=False) as other:
+        executor = other.get_executor()
+        assert not remote._has_no_scheduler(executor)
+    assert remote._has_no_scheduler(executor)
 
 
 async def test_what_a_worker_cannot_load_is_refused(device, executor):

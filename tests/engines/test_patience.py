@@ -17,3 +17,14 @@ def test_a_later_run_gets_twice_the_longest_but_no_more_than_a_restart_takes():
         patience.note_run(seconds, is_first=False, finished=finished)
         limits.append(patience.limit(is_first=False))
     assert limits == [4, 4, 4, 15]
+
+
+def test_a_load_gets_twice_the_last_and_twice_that_after_each_round_of_cuts():
+    patience = Patience()
+    assert patience.load_limit == float("inf")
+    patience.note_load(3)
+    for limit in 6, 6, 12:
+        patience.note_cut_load(limit)
+    assert patience.load_limit == 24
+    patience.note_load(5)
+    assert patience.load_limit == 10

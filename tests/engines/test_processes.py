@@ -1,6 +1,8 @@
 import asyncio
+import atexit
 import contextlib
 import gc
+import mmap
 import multiprocessing
 import os
 import platform
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -330,6 +333,29 @@ async def test_an_onnx_file_keeps_the_state_that_its_load_names(device, batched)
         assert [(await session.infer(sample(n)))[0][0, 0] for n in (1, 2, 3)] == [-1, -3, -6]
 
 
+async def test_a_restart_never_takes_other_external_weights(device, tmp_path):
+    def save(factor):
+        model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+            g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, w) }""")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([factor] * 2), "w"))
+        (tmp_path / "w.bin").unlink(missing_ok=True)
+        onnx.save(model, path, save_as_external_data=True, size_threshold=0, location="w.bin")
+
+    path = tmp_path / "m.onnx"
+    save(2)
+    model = await device.deploy(path, executor="process")
+    save(3)
+    for pid in children():
+        os.kill(pid, signal.SIGKILL)
+    with pytest.raises(OpError, match=r"w\.bin have changed"):
+        await model.infer(sample(1))
+    save(2)
+    assert (await model.infer(sample(1)))[0][0, 0] == 2
+    save(3)
+    await model.replace(path)
+    assert (await model.infer(sample(1)))[0][0, 0] == 3
+
+
 async def refusals():
     lock = threading.Lock()
     async with mldev.Device() as device:
@@ -393,6 +419,75 @@ async def test_a_restart_that_fails_costs_ops_only_while_no_child_is_left(tmp_pa
         assert (await model.infer(sample(1)))[0][0, 0] == 2
 
 
+@pytest.mark.parametrize("awaited", [True, False])
+async def test_a_restart_that_hangs_in_its_load_is_killed(device, tmp_path, monkeypatch, awaited):
+    def load():
+        with contextlib.suppress(FileNotFoundError):
+            (tmp_path / "hang").rename(tmp_path / "hanging")
+            time.sleep(3600)
+        return processes.misbehave
+
+    monkeypatch.setattr("mldev.engines.pool._UNMISSED", 1000 if awaited else 1)
+    model = await device.deploy(graph_of(processes.Loader(load, ())), executor="process")
+    (tmp_path / "hang").touch()
+    with pytest.raises(OpError, match="exited"):
+        await model.infer(sample(processes.EXIT))
+    await until((tmp_path / "hanging").exists)
+    if awaited:
+        with pytest.raises(OpError, match="TIMEOUT"):
+            await model.infer(sample(1), timeout=0.1)
+    assert (await model.infer(sample(1), timeout=60))[0][0, 0] == 2
+
+
+async def test_an_idle_child_exits_in_order_unless_that_hangs(device, tmp_path, monkeypatch):
+    def write_unflushed():
+        sys.notes = (tmp_path / "notes").open("w")
+        return sys.notes.write("kept")
+
+    for seconds, call in (3600, write_unflushed), (0.1, lambda: atexit.register(signal.pause)):
+        monkeypatch.setattr("mldev.engines.child._LEAVING_SECONDS", seconds)
+        model = await device.deploy(caller(), executor="process")
+        pid = await call_in(model, lambda call=call: call() and os.getpid())
+        await model.stop()
+        await model.unload()
+        assert not psutil.pid_exists(pid)
+    assert (tmp_path / "notes").read_text() == "kept"
+
+
+async def test_the_processes_that_a_function_starts_end_with_its_child(device):
+    model = await device.deploy(caller(), executor="process")
+    helpers = await call_in(model, processes.start_helpers)
+    assert all(map(processes.is_alive, helpers))
+    with pytest.raises(OpError, match="TIMEOUT"):
+        await model.infer([signal.pause], timeout=0.1)
+    await until(lambda: not any(map(processes.is_alive, helpers)))
+
+
+async def test_replacements_leave_nothing_behind_and_copy_no_weights_on_the_heap(device):
+    """`malloc` keeps what a thread has freed, so even passing copies would make memory grow."""
+    weights, process = np.ones(5 << 20, np.uint8), psutil.Process()
+    graph = graph_of(lambda rows: rows * weights[0])
+
+    def holdings():
+        gc.collect()
+        kinds = mldev.engines.pool.Pool, mldev.engines.child.Child, mmap.mmap
+        objects = sum(type(each) in kinds for each in gc.get_objects())
+        keepers = sum(each.name == "mldev-keeper" for each in threading.enumerate())
+        return np.array([objects, keepers, process.num_fds(), len(children())])
+
+    model = await device.deploy(graph, executor="process")
+    first = holdings()
+    tracemalloc.start()
+    try:
+        for _ in range(4):
+            await model.replace(graph, warmup=sample(1))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < weights.nbytes / 2
+    await until(lambda: all(holdings() <= first))
+
+
 async def test_a_replacement_warms_up_every_child_and_ends_the_old_ones_after_their_runs(tmp_path):
     def old(items):
         while not (tmp_path / "go").exists():
@@ -434,7 +529,9 @@ async def main():
     device = mldev.Device(engines=2)
     await device.start()
     model = await device.deploy(troublemaker(), executor="process")
-    print(*children(), flush=True)
+    started = children()
+    await call_in(await device.deploy(caller(), executor="process", pin=[0]), start_helpers)
+    print(*started, flush=True)
     call = asyncio.create_task(model.infer(sample(HANG_WITH_GIL)))
     await asyncio.to_thread(sys.stdin.readline)
 
@@ -452,7 +549,7 @@ def test_no_child_outlives_its_parent(killed):
         assert (len(orphans), parent.stdout.readline()) == (2, b"hanging\n")
         if killed:
             parent.kill()
-        # The children hold the other ends of these pipes, for as long as they live.
+        # The children and their helpers hold the other ends of these pipes while they live.
         _, errors = parent.communicate(timeout=60)
     assert b"Traceback" not in errors
 

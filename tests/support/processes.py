@@ -86,6 +86,22 @@ def children():
     return found
 
 
+def start_helpers():
+    """One program and one fork, which both wait long. Returns their ids."""
+    program = os.posix_spawnp("sleep", ["sleep", "300"], os.environ)
+    if not (fork := os.fork()):
+        time.sleep(300)
+        os._exit(0)
+    return {program, fork}
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
