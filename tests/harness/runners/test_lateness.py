@@ -22,6 +22,13 @@ def test_ops_that_come_while_the_host_wakes_are_sent_together():
     assert report.total.latency.mean == pytest.approx((3.5 + 3.25 + 1.25) / 3)
 
 
+def test_a_missed_slo_tells_the_hosts_time_from_the_queues():
+    timing, slo = Table({1: 1.0}, host=[0.5]), harness.Slo(max=1)
+    checks = run(simple(harness.Replay([1, 1]), 10, timing, slo)).streams[0].slo
+    spent = next(check for check in checks if check.metric == "max").offenders.time_spent
+    assert spent == pytest.approx({"host": 0.5, "queue": 0.5, "run": 1, "link": 0, "order": 0})
+
+
 @pytest.mark.parametrize(("think", "latency"), [(0, 1.0), (2, 1.5)])
 def test_a_closed_loop_wakes_late_only_if_it_has_slept(think, latency):
     report = run(simple(harness.ClosedLoop(1, think), 20, Table({1: 1.0}, host=[0.5])))
