@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -184,21 +184,27 @@ class _Trial:
         inputs = {n: _inputs_of_ops(graph, samples, n // step, counts[-1] // step) for n in counts}
         # First runs start threads, compile and allocate.
         last = {count: await _run(queue_pair, model, inputs[count], 0.0) for count in counts}
+        quickest_send = {count: run.sending for count, run in last.items()}
         while self._done(count := min(counts, key=self._done)) < 1:
             # Under load, a run is short of full only if the queue has run dry. The engine has then
             # often been idle: it has to be woken, and its caches are cold.
             is_full = count == counts[-1] and len(counts) > 1
             if is_full:  # Full runs follow one another.
-                await _run(queue_pair, model, inputs[count], last[count])
+                await _run(queue_pair, model, inputs[count], last[count].seconds)
             for _ in range(_RUNS_A_TURN):
-                began = due = time.perf_counter()
+                began, late = time.perf_counter(), None
                 if not is_full and self._rng.random() < _SHARE_FROM_IDLE:
-                    due += min(
-                        _PAUSE_IN_RUNS * last[counts[0]], _MAX_PAUSE
-                    ) * self._rng.expovariate(1)
-                    await asyncio.sleep(due - time.perf_counter())
-                    self.host.append(max(0.0, time.perf_counter() - due))
-                last[count] = seconds = await _run(queue_pair, model, inputs[count], last[count])
+                    pause = min(_PAUSE_IN_RUNS * last[counts[0]].seconds, _MAX_PAUSE)
+                    late = await _oversleep(pause * self._rng.expovariate(1))
+                last[count] = run = await _run(
+                    queue_pair, model, inputs[count], last[count].seconds
+                )
+                quickest_send[count], seconds = min(quickest_send[count], run.sending), run.seconds
+                if late is not None:
+                    # A host that has just woken is slow to send, which a busy one is not.
+                    drowsiness = run.sending - quickest_send[count]
+                    self.host.append(late + drowsiness)
+                    seconds -= drowsiness
                 ended, done = time.perf_counter(), self._done(count)
                 self.times[count].append(seconds)
                 self._order.append((count, seconds))
@@ -218,19 +224,33 @@ def _inputs_of_ops(graph: Graph, samples: list[Array], groups: int, all_groups: 
     ]
 
 
+async def _oversleep(seconds: float) -> float:
+    """Sleep, and return by how much that took too long."""
+    due = time.perf_counter() + seconds
+    await asyncio.sleep(seconds)
+    return max(0.0, time.perf_counter() - due)
+
+
+class _Timed(NamedTuple):
+    seconds: float
+    sending: float
+    """The part of `seconds` before the run started."""
+
+
 async def _run(
     queue_pair: QueuePair, model: Model, inputs: list[list[Array]], usual: float
-) -> float:
+) -> _Timed:
     """Send one run's ops, wait for them, and return how long that took.
 
     Sending and collecting count too: they take turns with a short run on one thread, and contend
     with a long one, so the next run has to wait for them. So do the next run's ops, each of which
     wakes the loop as it comes. A run takes about `usual` seconds.
     """
-    began = time.perf_counter()
+    loop = asyncio.get_running_loop()
+    began, sent_at = time.perf_counter(), loop.time()
     ops = [Op(model, *arrays, copy=False) for arrays in inputs]
     await queue_pair.enqueue_burst(ops)
-    loop, gap = asyncio.get_running_loop(), usual / len(ops)
+    gap = usual / len(ops)
     arrivals = [loop.call_later(gap * (index + 0.5), lambda: None) for index in range(len(ops))]
     while queue_pair.in_flight:
         for op in await queue_pair.dequeue_burst(len(ops)):
@@ -238,4 +258,5 @@ async def _run(
                 raise op.error
     for arrival in arrivals:
         arrival.cancel()
-    return time.perf_counter() - began
+    seconds = time.perf_counter() - began
+    return _Timed(seconds, min(seconds, (ops[0].started_at or sent_at) - sent_at))
