@@ -1,3 +1,4 @@
+# cython: nonecheck=False
 """How long a run or a transfer takes, and how long it is expected to, in nanoseconds."""
 
 from collections import deque
@@ -58,9 +59,10 @@ class Durations:
 
     def _mean(self, nb_batches: int) -> float:
         if nb_batches != self._last_batches:
-            if nb_batches not in self._means:
-                self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
-            self._last_batches, self._last_mean = nb_batches, self._means[nb_batches]
+            mean = self._means.get(nb_batches)
+            if mean is None:
+                mean = self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
+            self._last_batches, self._last_mean = nb_batches, mean
         return self._last_mean
 
     def _checked(self, seconds: object, nb_batches: int) -> float:

@@ -24,7 +24,6 @@ cdef class Op:
     cdef long long _depth, _enqueued, _ready, _started, _ran, _ended
     cdef bint _copy, _stray, _computed, _dropped
     cdef void _request(self, object model, object inputs, object timeout, object length)
-    cdef void _require_at_rest(self, object field)
     cdef object _seconds(self, long long ns)
     cdef void _stage(self, Outlet outlet, Form form) noexcept
     cdef void _carry(self, object data, object targets, object session) noexcept
@@ -62,7 +61,7 @@ cdef class Outlet:
     cdef bint has_news, _ordered
     cdef list _ops
     cdef long long _head
-    cpdef void stage(self, Op op, Form form) noexcept
+    cpdef void stage(self, Op op, Form form, long long length) noexcept
     cpdef void stage_with(self, Op op, Form form, object data, object targets, object session) noexcept
     cpdef void let_go(self, Op op) noexcept
     cdef void note_accepted(self, Op op)

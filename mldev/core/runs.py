@@ -115,7 +115,7 @@ class Engines:
 
     def choose(self, model: ScheduledModel) -> EngineState | None:
         """An idle engine that last ran the model, else one that ran nothing, else the lowest."""
-        if not model.pin:
+        if not (model.pin and self.any_idle()):
             if model.warm_engines.first is None:
                 return self._idle.first  # type: ignore[no-any-return]
             warm: Proxy = model.warm_engines.first

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -28,7 +29,7 @@ def adder(before=lambda x: None, **options):
         return add(x, total)
 
     function = (
-        add_later if asyncio.iscoroutinefunction(before) else lambda x, t: (before(x), add(x, t))[1]
+        add_later if inspect.iscoroutinefunction(before) else lambda x, t: (before(x), add(x, t))[1]
     )
     inputs, outputs = (
         [ROW.replace(name=name) for name in side] for side in [("x", "total"), ("y", "next")]

@@ -6,7 +6,7 @@ cdef class Request(Op):
     cdef readonly Py_ssize_t stream
     cdef readonly long long scheduled
     cdef readonly object caller
-    cpdef void address(self, Py_ssize_t stream, long long scheduled, long long length, object caller)
+    cpdef void address(self, Py_ssize_t stream, long long scheduled, object caller)
 
 @cython.final
 cdef class Books:

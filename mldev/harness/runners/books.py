@@ -21,10 +21,8 @@ _ROWS = {"virtual": (12_288, 2048, 1 << 17), "real": (512, 128, 1 << 14)}
 class Request(Op):
     """An op that knows its stream, when it should have been sent, and who waits for it."""
 
-    def address(self, stream: int, scheduled: int, length: int, caller: Any) -> None:
+    def address(self, stream: int, scheduled: int, caller: Any) -> None:
         self.stream, self.scheduled, self.caller = stream, scheduled, caller
-        if length != self._length:
-            self.length = length
 
 
 class Books:

@@ -12,7 +12,7 @@ cdef class VirtualRunner(Client):
     cdef Scheduler _scheduler
     cdef list _outlets, _forms, _timeouts, _spare
     cdef long long _now
-    @cython.locals(now=cython.longlong, upcoming=cython.longlong)
+    @cython.locals(now=cython.longlong, upcoming=cython.longlong, wake=cython.longlong)
     cpdef object run(self)
     @cython.locals(op=Request, spare=Stack)
     cdef void _collect(self, long long now)

@@ -55,16 +55,16 @@ class VirtualRunner(Client):
         scheduler = self._scheduler
         scheduler.move_to(_STARTED)
         self.books.open(0)
-        upcoming = self._now = 0
+        upcoming = wake = self._now = 0
         while upcoming != NEVER:
             now = self._now = upcoming
             scheduler.advance(now)
-            self._collect(now)
-            self.send_due(now, NEVER)
-            scheduler.dispatch(now)
-            upcoming = min(self.next_time(), scheduler.deadline())
-            if scheduler.ledger.news.size:
-                upcoming = now
+            if scheduler.ledger.news.size or min(wake, self.next_arrival) <= now:
+                self._collect(now)
+                self.send_due(now, NEVER)
+                scheduler.dispatch(now)
+                wake = now if scheduler.ledger.news.size else self.next_time()
+            upcoming = min(wake, scheduler.deadline())
         crashed, end = not self.is_open(), max(self._now, self.books.recorder.end)
         scheduler.halt(DeviceState.STOPPED, end, _OVER, False)  # A hung run has lasted until now.
         return self.books.close(crashed)
@@ -92,6 +92,6 @@ class VirtualRunner(Client):
         spare: Stack = self._spare[route.stream]
         for _ in range(count):
             op = spare.pop() if spare.size else Request(None, timeout=self._timeouts[route.stream])  # type: ignore[arg-type]
-            op.address(route.stream, scheduled, length, caller)
-            outlet.stage(op, self._forms[route.stream])
+            op.address(route.stream, scheduled, caller)
+            outlet.stage(op, self._forms[route.stream], length)
             self._scheduler.accept(op, self._now, self._now)

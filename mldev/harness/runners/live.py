@@ -165,8 +165,8 @@ class RealRunner(Client):
         timeout = self._scenario.streams[route.stream].timeout
         for case in itertools.islice(cases, count):
             # The cases are never written to, so they can be lent.
-            op = Request(model, *case.inputs, copy=False, timeout=timeout)
-            op.address(route.stream, scheduled, length, caller)
+            op = Request(model, *case.inputs, copy=False, timeout=timeout, length=length)
+            op.address(route.stream, scheduled, caller)
             ops[op] = case.expected
         try:
             self._device.queue_pairs[route.queue_pair].enqueue_burst_nowait(ops)

@@ -27,7 +27,7 @@ def schedule(
     if not sources:
         return
     # Each step visits every stream, so it has to yield more arrivals when there are more of them.
-    step_size = CHUNK + 32 * len(sources)
+    step_size = 4 * CHUNK + 32 * len(sources)
     step = 1 + to_ns(step_size / rate)
     while (start := min(source.next_time for source in sources.values())) < end:
         until = min(start + step, end)
@@ -53,7 +53,7 @@ def _length_chunks(stream: Stream, index: int, seed: int) -> Iterator[Array]:
     if isinstance(stream.length, tuple):
         # Not the generator of the times, so that adding lengths moves no arrival.
         rng, choices = np.random.default_rng([seed, index, 1]), np.array(stream.length)
-        return (rng.choice(choices, CHUNK) for _ in itertools.count())
+        return (choices[rng.integers(choices.size, size=CHUNK)] for _ in itertools.count())
     return itertools.repeat(np.broadcast_to(1 if stream.length is None else stream.length, CHUNK))
 
 
