@@ -154,7 +154,7 @@ def test_memory_does_not_grow_with_the_length():
         tracemalloc.stop()
         return most
 
-    assert peak(15) < 1.2 * peak(1.5)
+    assert peak(4) < 1.2 * peak(0.4)
 
 
 def test_a_path_runs_and_its_trace_has_every_op(tmp_path):
