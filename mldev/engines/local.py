@@ -10,7 +10,7 @@ from mldev.engines.base import Engine, Interrupt, Order
 from mldev.engines.program import Outcome, Program
 from mldev.engines.threads import Threads
 
-_HOP_NS = 150_000  # To a thread and back.
+_HOP_NS = 300_000  # To a thread and back, with the caches that this leaves cold.
 
 _function_tasks: set[asyncio.Task[Outcome]] = set()  # The loop holds only weak references.
 

@@ -197,21 +197,15 @@ async def memory_over_a_long_map(count=1_000_000):
 
 
 async def longest_stall(work):
-    """The work's result, and the loop's longest wait with and without garbage collections."""
-    task, waits, collections = asyncio.ensure_future(work), [], []
-    gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
+    """The work's result, and the loop's longest wait with and without full garbage collections."""
+    task, waits = asyncio.ensure_future(work), []
     while not task.done():
-        collections.clear()
-        start = time.perf_counter()
+        before, start = gc.get_stats()[-1], time.perf_counter()
         await asyncio.sleep(0.001)
-        wait = time.perf_counter() - start - 0.001
-        pauses = sum(
-            end - begin for begin, end in zip(collections[::2], collections[1::2], strict=False)
-        )
-        waits.append((wait * 1e3, (wait - pauses) * 1e3))
-    gc.callbacks.pop()
+        wait = (time.perf_counter() - start - 0.001) * 1e3
+        waits.append((wait, wait if gc.get_stats()[-1] == before else 0))
     whole, own = map(max, zip(*waits, strict=True))
-    return task.result(), f"{whole:.1f} ms ({own:.1f} without garbage collection)"
+    return task.result(), f"{whole:.1f} ms ({own:.1f} without full garbage collections)"
 
 
 async def stalls(path):
