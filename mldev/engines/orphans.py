@@ -29,7 +29,7 @@ def exit_when_cut(line: Connection) -> None:
             line.poll(None)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Programs that it starts would inherit SIG_IGN.
     threading.Thread(target=watch, name="mldev-lifeline", daemon=True).start()
 
 
@@ -40,9 +40,14 @@ def exit_with_starting_thread() -> None:
 
 
 def lead_a_group() -> None:
-    """The processes that this one starts join its group, which `kill_group` ends."""
+    """The processes that this one starts join its group, which `kill_group` ends.
+
+    It leaves the terminal, which would stop the whole group if one of them read from it.
+    """
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
     if sys.platform != "win32":
-        os.setpgid(0, 0)
+        os.setsid()
     if sys.platform == "linux":
         _kill_group_at_exit()
 

@@ -463,6 +463,17 @@ async def test_the_processes_that_a_function_starts_end_with_its_child(device):
     await until(lambda: not any(map(processes.is_alive, helpers)))
 
 
+async def test_a_function_can_interrupt_a_program_that_it_has_started(device):
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)  # The child itself takes no notice.
+        with subprocess.Popen(["sleep", "5"]) as program:
+            program.send_signal(signal.SIGINT)
+        return program.returncode
+
+    model = await device.deploy(caller(), executor="process")
+    assert await call_in(model, interrupt) == -signal.SIGINT
+
+
 async def test_replacements_leave_nothing_behind_and_copy_no_weights_on_the_heap(device):
     """`malloc` keeps what a thread has freed, so even passing copies would make memory grow."""
     weights, process = np.ones(5 << 20, np.uint8), psutil.Process()
@@ -561,6 +572,34 @@ def run_script(folder, text):
         [sys.executable, script], env=environment, capture_output=True, text=True, timeout=60
     )
     return done.stdout, done.stderr
+
+
+ON_A_TERMINAL = """
+import asyncio, fcntl, os, subprocess, termios, mldev
+
+def read_input():
+    return subprocess.run(["cat"], stdout=subprocess.PIPE).stdout
+
+@mldev.batch(executor="process")
+def call(functions):
+    return [function() for function in functions]
+
+def set_up_terminal():
+    with open(name) as terminal:
+        return subprocess.run(["stty", "echo"], stdin=terminal).returncode
+
+_, terminal = os.openpty()
+name = os.ttyname(terminal)
+os.setsid()
+os.dup2(os.open(name, os.O_RDWR), 0)
+fcntl.ioctl(0, termios.TIOCSCTTY)
+print(asyncio.run(call.many([read_input, set_up_terminal], timeout=20)))
+"""
+
+
+def test_a_program_that_a_function_starts_is_not_stopped_for_using_the_terminal(tmp_path):
+    """As ffmpeg does. A terminal stops the background groups of its session when they try."""
+    assert run_script(tmp_path, ON_A_TERMINAL) == ("[b'', 0]\n", "")
 
 
 WEB_WORKER = """
