@@ -58,7 +58,11 @@ class Child:
                 memory = new_shared_memory()
                 self._channel = Channel(ours, memory, borrows=False)
                 stack.callback(self._channel.close)
-                arguments = Channel(theirs, memory, borrows=True), stack.enter_context(lifeline())
+                arguments = (
+                    Channel(theirs, memory, borrows=True),
+                    stack.enter_context(lifeline()),
+                    multiprocessing.get_start_method(allow_none=True),
+                )
                 # `start()` refuses a daemonic parent, such as a web server's worker, for fear of
                 # orphans. It also lets multiprocessing reap and end the child behind our back.
                 process = LokyProcess(target=_serve, args=arguments, daemon=False)
@@ -160,10 +164,12 @@ class Child:
         return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
-def _serve(channel: Channel, line: Connection) -> None:
+def _serve(channel: Channel, line: Connection, start_method: str | None) -> None:
     exit_with_starting_thread()
     exit_when_cut(line)
     lead_a_group()
+    # loky has made itself the default, which no process that the function spawns would know.
+    multiprocessing.set_start_method(start_method, force=True)
     with contextlib.suppress(EOFError, ConnectionError):
         if resident := _load(channel.pipe):
             while True:

@@ -191,13 +191,18 @@ async def test_errors_and_what_cannot_cross_fail_only_their_op(device):
     assert "its outputs cannot be pickled" in output.message
     assert "cannot pickle" in given.message
 
-    def start_a_process():
-        process = multiprocessing.get_context("fork").Process(target=int)
+
+async def test_a_function_may_use_multiprocessing_as_it_does_here(device):
+    def start_a_process(method):
+        process = multiprocessing.get_context(method).Process(target=int)
         process.start()
         process.join()
         return process.exitcode
 
-    assert await call_in(model, start_a_process) == 0
+    method = multiprocessing.get_start_method()
+    model = await device.deploy(caller(), executor="process")
+    assert await call_in(model, lambda: list(map(start_a_process, ["fork", "spawn"]))) == [0, 0]
+    assert await call_in(model, lambda: multiprocessing.get_context().get_start_method()) == method
 
 
 async def test_large_tensors_are_whole_and_stay_so(device):
