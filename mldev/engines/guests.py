@@ -96,6 +96,8 @@ class _Room:
             load, *warmups = stages = self._stages[: len(visit.supplies)]
             if load.done() and load.exception():
                 self._stages = []  # A later visit may try again.
+                if visit.job is not None and not visit.waits:
+                    return Readiness.LACKING  # Another worker may have the model.
         if wait(stages, None if visit.waits else 0).not_done:
             return Readiness.LOADING
         resident = load.result()

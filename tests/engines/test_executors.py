@@ -193,6 +193,32 @@ def test_a_worker_frees_the_models_of_a_client_that_has_fallen_silent(monkeypatc
     assert visit(gone, None) is guests.Readiness.LACKING
 
 
+async def test_a_worker_that_cannot_load_fails_a_run_only_as_the_last_resort(
+    device, process_pool, tmp_path
+):
+    def visit(image, **manner):
+        visit = guests.Visit(roster.notice(), serial, False, (image,), b"a job", **manner)
+        return pickle.loads(guests.receive(visit))
+
+    def load():
+        time.sleep(0.05)  # So that it fails after the visit has looked.
+        return needed.stat() and processes.misbehave
+
+    (needed := tmp_path / "weights").touch()
+    graph = graph_of(processes.Loader(load, ()))
+    model = await device.deploy(graph, executor=process_pool)
+    needed.unlink()
+    serial = (roster := guests.Roster()).enrol()
+    assert isinstance(visit(cloudpickle.dumps(graph), waits=True), FileNotFoundError)
+    assert visit(None) is guests.Readiness.LACKING
+
+    process_pool.submit(exec, "import mldev; mldev.engines.guests._rooms.clear()").result()
+    with pytest.raises(OpError, match="FileNotFoundError"):
+        await model.infer(sample(1), timeout=60)
+    needed.touch()
+    assert (await model.infer(sample(1), timeout=60))[0][0, 0] == 2
+
+
 async def test_a_batched_function_runs_on_the_workers(executor):
     @mldev.batch(executor=executor, engines=2, max_size=4)
     def invert(numbers):
