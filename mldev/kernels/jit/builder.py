@@ -11,7 +11,7 @@ from mldev.kernels.jit.calls import KernelCall, Operand
 from mldev.kernels.jit.elementwise import Fold, Map
 from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
-from mldev.kernels.jit.view import Axis, Buffer, View, merged, packed
+from mldev.kernels.jit.view import Axis, Buffer, Reduction, View, merged, packed
 from mldev.tensor import Array
 
 _Columns = tuple[Axis, ...]
@@ -78,14 +78,8 @@ class StretchBuilder:
         self.calls.append(KernelCall(kernel, grouped, "column" if is_flat else "plane", recording))
         return views[0]
 
-    def fold(
-        self,
-        ufunc: np.ufunc,
-        initial: np.generic,
-        axes: Sequence[int],
-        terms: Callable[..., Any],
-        operands: Sequence[Any],
-    ) -> View:
+    def fold(self, reduction: Reduction, operands: Sequence[Any]) -> View:
+        ufunc, initial, axes, terms = reduction
         dtypes = [operand.dtype for operand in operands]
         recording = Recording(lambda *values: terms(*values).astype(initial.dtype), dtypes)
         sources = self._broadcast([*operands, *recording.arrays])

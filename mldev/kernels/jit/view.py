@@ -71,6 +71,15 @@ def packed(shape: Sequence[int], itemsize: int) -> tuple[Axis, ...]:
     return tuple(map(Axis, reversed(shape), strides))[::-1]
 
 
+class Reduction(NamedTuple):
+    """The arguments of `fold`, apart from its operands."""
+
+    ufunc: np.ufunc
+    initial: np.generic
+    axes: Sequence[int]
+    terms: Callable[..., Any]
+
+
 class Stretch(Protocol):
     """Makes views, and computes on them. Wherever it reads a view, an array may be a constant."""
 
@@ -90,14 +99,7 @@ class Stretch(Protocol):
     ) -> "View":
         """An elementwise function of the operands, in `target` or else in a new buffer."""
 
-    def fold(
-        self,
-        ufunc: np.ufunc,
-        initial: np.generic,
-        axes: Sequence[int],
-        terms: Callable[..., Any],
-        operands: Sequence[Any],
-    ) -> "View":
+    def fold(self, reduction: Reduction, operands: Sequence[Any]) -> "View":
         """What the function `fold` does for views."""
 
     def sum_products(self, sums: Sums, inputs: "View", weights: Any, nb_batch_axes: int) -> "View":
@@ -258,6 +260,6 @@ def fold(
     """
     for operand in operands:
         if isinstance(operand, View):
-            return operand.stretch.fold(ufunc, initial, axes, terms, operands)
+            return operand.stretch.fold(Reduction(ufunc, initial, axes, terms), operands)
     values = terms(*operands)
     return ufunc.reduce(values, tuple(axes), initial.dtype, keepdims=True, initial=initial)
