@@ -12,6 +12,7 @@ from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
 from mldev.descriptors.typed import Shape
 from mldev.kernels.binary import power_of_two
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
+from mldev.kernels.jit.lazy import executable_type
 from mldev.kernels.layout import Function
 from mldev.kernels.lstm import GATES, Lstm, lstm_step
 from mldev.kernels.recurrent import Step, Weights
@@ -174,13 +175,11 @@ class UnidirectionalSequenceLstmQueueDescriptor(_RecurrentQueueDescriptor):
         return run
 
     def prepare(self, info: WorkloadInfo) -> Kernel:
-        from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
-
         data, output, cell = info.input_infos[:3]
         step = on_views = self._step(info)
         if self._is_generated(info):
             row = data.replace(shape=(output.shape[0], data.shape[2]))
-            step = Executable(lambda _, views: on_views(*views), [row, output, cell])
+            step = executable_type()(lambda _, views: on_views(*views), [row, output, cell])
         time_axis = 1 if self.time_major else 2
 
         def run(x: Array, output: Array, cell: Array, *weights: Array) -> Sequence[Array]:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from mldev.descriptors.base import Cost, Kernel, QueueDescriptor, WorkloadInfo
+from mldev.kernels.jit.lazy import executable_type
 from mldev.tensor import Array, TensorInfo
 
 Count: TypeAlias = int | range
@@ -205,7 +206,5 @@ class GeneratedQueueDescriptor(BuiltinQueueDescriptor):
         raise NotImplementedError
 
     def prepare(self, info: WorkloadInfo) -> Kernel:
-        from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
-
         kernel = self.generate(info)
-        return Executable(lambda _, views: kernel(*views), info.input_infos)
+        return executable_type()(lambda _, views: kernel(*views), info.input_infos)

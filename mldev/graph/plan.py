@@ -11,6 +11,7 @@ from mldev.descriptors.rules import BuiltinQueueDescriptor, fits_generated_code
 from mldev.graph.assembler import runs_user_code
 from mldev.graph.network import Network, Workload
 from mldev.kernels.gil import offer_gil
+from mldev.kernels.jit.lazy import executable_type
 from mldev.kernels.jit.memory import Arena
 from mldev.kernels.jit.view import Stretch, View
 from mldev.tensor import Array
@@ -104,8 +105,6 @@ class Plan:
     def _compile(
         self, workloads: Sequence[Workload], inputs: Sequence[int], outputs: Sequence[int]
     ) -> "Executable":
-        from mldev.kernels.jit.executable import Executable  # Only native models pay for LLVM.
-
         def run_on_views(stretch: Stretch, sources: Sequence[View]) -> list[View]:
             views: dict[int, Any] = dict(zip(inputs, sources, strict=True))
 
@@ -122,7 +121,8 @@ class Plan:
                 views.update(zip(workload.outputs, results, strict=True))
             return list(map(read, outputs))
 
-        return Executable(run_on_views, [self._network.tensors[i] for i in inputs], self._arena)
+        infos = [self._network.tensors[index] for index in inputs]
+        return executable_type()(run_on_views, infos, self._arena)
 
 
 def _is_generated(workload: Workload) -> bool:

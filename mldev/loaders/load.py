@@ -10,6 +10,7 @@ import attrs
 from mldev.errors import ModelError
 from mldev.graph import Graph
 from mldev.graph.state import StateOption
+from mldev.kernels.forks import no_fork
 from mldev.loaders.source import FileSource, Format, Source, as_model_error, read_source
 
 ModelSource: TypeAlias = FileSource | Graph
@@ -83,7 +84,8 @@ def _backend_module(name: str | None, source: Source) -> Any:
         )
     backend = _BACKENDS[name]
     try:
-        return importlib.import_module(backend.module)
+        with no_fork:
+            return importlib.import_module(backend.module)
     except ImportError as error:
         if backend.extra is None:
             raise

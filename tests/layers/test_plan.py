@@ -141,6 +141,38 @@ def test_a_child_forked_during_a_compilation_can_compile(rng, monkeypatch):
     assert child.exitcode == 0
 
 
+FORK_DURING_AN_IMPORT = """
+import os, signal, sys, threading, time
+from mldev.loaders import load_graph
+
+path, module = sys.argv[1:]
+importing = threading.Event()
+
+class SlowFinder:
+    def find_spec(name, *_):
+        if name == module and not importing.is_set():
+            importing.set()
+            time.sleep(0.2)
+
+sys.meta_path.insert(0, SlowFinder)
+threading.Thread(target=load_graph, args=[path]).start()
+assert importing.wait(60)
+if not os.fork():
+    signal.alarm(60)
+    load_graph(path)
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("module", ["circle_schema", "llvmlite"])
+def test_a_child_forked_during_the_first_load_can_load(rng, tmp_path, module):
+    """It would wait for ever for the lock of a module that another thread was importing."""
+    (path := tmp_path / "layer.tflite").write_bytes(tflite.build(layers.convolution(rng, "int8")))
+    subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT, path, module], check=True)
+
+
 def test_a_load_sleeps_once_in_each_turn(monkeypatch):
     """On this clock, each look at the time takes a tenth of a turn."""
     builder, looks, sleeps = mldev.GraphBuilder("deep"), itertools.count(), []

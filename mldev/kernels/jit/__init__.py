@@ -5,6 +5,7 @@ moves data becomes a call of one of a few kernels, and an `Executable` later run
 the GIL. From the top down:
 
 - `view`, `formula`, `multipliers`, `cpu`, `memory`: what layers use. They do not import llvmlite.
+- `lazy`: the way from those to the rest, which do.
 - `executable`, `builder`, `matrices`: from views to calls, and from calls to a function of arrays.
 - `calls`: how a kernel gets its operands, and the one check that keeps it within them.
 - `elementwise`, `products`: the kernels.

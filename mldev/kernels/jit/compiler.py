@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 
+from mldev.kernels.forks import no_fork
 from mldev.kernels.gil import offer_gil
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.value import Value
@@ -21,12 +20,6 @@ _NB_ARGUMENTS = 3
 
 _addresses: dict[tuple[Body, Cpu], int] = {}
 _numbers = itertools.count()
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM in the middle of another thread's work.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def compiled(bodies: Sequence[Body], cpu: Cpu) -> list[int]:
@@ -35,7 +28,7 @@ def compiled(bodies: Sequence[Body], cpu: Cpu) -> list[int]:
     Equal bodies share their code. LLVM works without the GIL.
     """
     if any((body, cpu) not in _addresses for body in bodies):
-        with _lock:
+        with no_fork:  # It also keeps threads apart.
             if new := [body for body in dict.fromkeys(bodies) if (body, cpu) not in _addresses]:
                 _compile(new, cpu)
     return [_addresses[body, cpu] for body in bodies]

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mldev.kernels.forks import no_fork
 from mldev.kernels.jit import multipliers
 from mldev.kernels.jit.multipliers import Multiplier
 
@@ -54,14 +55,16 @@ class Cpu:
 @functools.cache
 def host() -> Cpu:
     """The processor that runs this process."""
-    import llvmlite.binding as llvm  # Only native models pay for LLVM.
+    with no_fork:
+        import llvmlite.binding as llvm  # Only native models pay for LLVM.
 
-    try:
-        features = llvm.get_host_cpu_features().flatten().split(",")
-    except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.
-        features = []
+        name = llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features().flatten().split(",")
+        except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.
+            features = []
     # On Arm, LLVM leaves out the dot product, and NumPy finds it.
     extensions: Any = np.show_config(mode="dicts")["SIMD Extensions"]
     if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())):
         features.append("+dotprod")
-    return Cpu(llvm.get_host_cpu_name(), frozenset(filter(None, features)))
+    return Cpu(name, frozenset(filter(None, features)))
