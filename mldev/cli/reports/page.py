@@ -32,6 +32,9 @@ dt { color: #555 }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr)) }
 .tables { display: flex; flex-wrap: wrap }
 section { min-width: 0; overflow-x: auto }
+/* A shadow at the right edge says that a table goes on. White that scrolls with it hides that. */
+.tables section { background: linear-gradient(#fff, #fff) right / 1.5rem 100% no-repeat local,
+                  linear-gradient(to left, #0005, #0000) right / 1rem 100% no-repeat }
 img { width: 100% }
 .key { display: inline-block; max-width: 100%; margin-right: 1rem }
 .key::before { content: "\\25A0  "; color: var(--colour) }
@@ -44,8 +47,9 @@ th { vertical-align: bottom }
   body { padding: .75rem }
   dl { display: block }
   dd { margin-bottom: .4rem }
-  table { font-size: .85rem }
-  th, td { padding: .2rem .35rem }
+  table { font-size: .75rem }
+  th, td { padding: .2rem .25rem }
+  td:not(.right) { white-space: normal }
 }
 </style>
 """
