@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn, TextIO, TypeVar
 from mldev.errors import ValidationError
 
 _T = TypeVar("_T")
+_Test = Callable[[str], object]
 
 # Each unit's nanoseconds, and how headings spell it.
 _UNITS = {
@@ -33,7 +34,8 @@ _UNITS = {
 }
 NS_PER_UNIT = {unit: nanoseconds for unit, (nanoseconds, _) in _UNITS.items()}
 _NUMBER = r"\W?\d[\d\W_T]*([a-zμµ]{1,3}|E[-+]?\d+)?|nan|inf"
-_TIME = r"\W?(\d|[a-z]{3}\W|[a-z]+\W+\d+,).*\d:\d\d.*"
+_DAY_OR_MONTH = "mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_TIME = rf"\W?(\d|({_DAY_OR_MONTH})\W|[a-z]+\W+\d+,)(?!.*:\d\d (to|-) ).*\d:\d\d.*"
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,\s'\u2019]\d{3})+(\.\d*)?")
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _MAX_LINE = 8 << 20
@@ -44,15 +46,11 @@ _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
-def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
 def words(heading: str) -> str:
     """A heading's words in lower case: "timeMs" and "Time (ms)" are both "time ms"."""
     spaced = re.sub(r"(?:(?<=[a-z]{2})|(?<=\d))(?=[A-Z])", " ", heading[:200])
-    text = folded(spaced).replace("/", " per ").replace("%", " pct ")
-    return " ".join(re.findall(r"[^\W_]+", text))
+    text = unicodedata.normalize("NFKC", spaced).casefold()
+    return " ".join(re.findall(r"[^\W_]+", text.replace("/", " per ").replace("%", " pct ")))
 
 
 def unit_in(heading: str) -> str | None:
@@ -114,13 +112,13 @@ class Column(NamedTuple):
         self.require(list(map(Decimal.is_finite, numbers)), expected)
         return numbers
 
-    def whole_numbers(self, what: str, lowest: int) -> list[int]:
-        expected = f"a whole {what} of {lowest} or more"
+    def whole_numbers(self, what: str, lowest: int, highest: int = 2**31) -> list[int]:
+        expected = f"a whole {what} from {lowest} to {highest:,}"
         if "".join(self.cells).isdecimal():  # `int` is several times as quick.
             numbers: list[Any] = self.parse(int, expected)
         else:
             numbers = self.numbers(self.decimal_mark(doubtful=""), expected)
-        self.require([lowest <= n <= 2**31 and not n % 1 for n in numbers], expected)
+        self.require([lowest <= n <= highest and not n % 1 for n in numbers], expected)
         return list(map(int, numbers))
 
 
@@ -132,6 +130,8 @@ def open_text(
     try:
         with open(path, "rb") as file:
             is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            if 0 in file.peek(2)[:2]:  # UTF-16 with no BOM is valid UTF-8.
+                raise UnicodeError
             data: Any = file if file.seekable() else io.BytesIO(file.read(max_bytes + 1))
             with io.TextIOWrapper(gzip.open(data) if is_gzip else data, "utf-8-sig") as text:
                 lines = 0  # A quick first pass refuses a file past a limit before it is parsed.
@@ -142,7 +142,7 @@ def open_text(
                     _limit("the file", lines - _TOP, max_rows, "rows")
                 text.seek(0)
                 yield text
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise ValidationError(f"{path}: expected UTF-8 text; save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValidationError(f"{path}: not a whole gzip file: {error}") from None
@@ -158,11 +158,11 @@ def _limit(what: str, size: float, limit: float, unit: str) -> None:
 class TableReader:
     """The rows of a table, without titles, comments, empty rows and repeats of the header.
 
-    `is_known` tells the headings that the caller looks for, and so which row is the header.
-    `headings` are blank if there is none. `top` holds the first rows of data, from `first_line`.
+    `is_known` tells the caller's headings. The header and the data have `min_cells` or more.
+    `headings` are blank with no header. `top` holds the first rows of data, from `first_line`.
     """
 
-    def __init__(self, text: TextIO, is_known: Callable[[str], object]) -> None:
+    def __init__(self, text: TextIO, is_known: _Test, min_cells: int = 1) -> None:
         sample = list(islice((line for line in text if line.strip() and line[0] != "#"), _TOP * 2))
         is_json = re.match(r'\s*(\[\s*)?\{\s*"', "".join(sample[:3]))
         text.seek(0)
@@ -170,7 +170,7 @@ class TableReader:
         numbered = list(islice(rows, _TOP))
         _limit("a row", max((len(row) for _, row in numbered), default=0), _MAX_COLUMNS, "columns")
         top = [[str(cell).strip() for cell in row] for _, row in numbered]
-        headings, start = (top[0], 1) if is_json else _find_header(top, is_known)
+        headings, start = (top[0], 1) if is_json else _find_header(top, is_known, min_cells)
         if start >= len(top):
             raise ValidationError("expected a header and rows of numbers or times, found none")
         self.headings, self.first_line = headings or [""] * len(top[start]), numbered[start][0]
@@ -230,9 +230,7 @@ def _separator(sample: list[str]) -> str:
     return statistics.mode([first[0] if first else "," for first in firsts] or ",")
 
 
-def _csv_rows(
-    text: TextIO, separator: str, is_known: Callable[[str], object]
-) -> Iterator[tuple[int, list[Any]]]:
+def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[int, list[Any]]]:
     (lines, again), line = tee(text), 1
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
@@ -248,11 +246,14 @@ def _csv_rows(
         raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
 
 
-def _find_header(top: list[list[str]], is_known: Callable[[str], object]) -> tuple[list[str], int]:
+def _find_header(top: list[list[str]], is_known: _Test, min_cells: int) -> tuple[list[str], int]:
     """The headings, if any, and the index of the first row of data."""
-    first = next((at for at, row in enumerate(top) if any(map(is_data, row))), len(top))
+    filled = [sum(map(bool, row)) for row in top]
+    enough = min(min_cells, max(filled, default=0))
+    titles = next((at for at, cells in enumerate(filled) if cells >= enough), 0)
+    first = next((at for at, row in enumerate(top) if sum(map(is_data, row)) >= enough), len(top))
     named = []
-    for start, (row, below) in enumerate(pairwise(top), 1):
+    for start, (row, below) in enumerate(pairwise(top[titles:]), titles + 1):
         units = [cell if unit_in(cell) and " " not in cell else "" for cell in below]
         if any(units) and not any(is_data(cell) or is_known(cell) for cell in below):
             row = [" ".join(pair).strip() for pair in zip_longest(row, units, fillvalue="")]
@@ -262,6 +263,5 @@ def _find_header(top: list[list[str]], is_known: Callable[[str], object]) -> tup
             return row, start
         if start <= first and not _COMMENT.match(row[0]) and any(map(is_known, row)):
             named.append((row, start))
-    filled = [sum(map(bool, row)) for row in top]  # One cell above several is a title.
-    is_headed = 0 < first < len(top) and filled[first - 1] >= min(2, filled[first])
+    is_headed = 0 < first < len(top) and filled[first - 1] >= min(2, filled[first])  # Not a title.
     return named[0] if named else (top[first - 1] if is_headed else [], first)

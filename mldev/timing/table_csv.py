@@ -26,7 +26,7 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
     """The seconds measured at each batch count."""
     if unit is not None and _unit(str(unit)) is None:
         raise ValidationError(f"unit: expected one of {', '.join(_UNITS)}, got {unit!r}")
-    table = TableReader(text, _names_batches)
+    table = TableReader(text, _names_batches, min_cells=2)
     headings = table.headings
     if not any(headings) and sum(map(bool, table.top[0])) == 2:
         names = iter(["batches", "time"])

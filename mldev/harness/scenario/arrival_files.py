@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.tables import NS_PER_UNIT, Column, TableReader, folded, open_text, unit_in, words
+from mldev.files.tables import NS_PER_UNIT, Column, TableReader, open_text, unit_in, words
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
 from mldev.harness.scenario.counts import (
@@ -29,6 +30,8 @@ from mldev.tensor import Array
 MAX_BYTES = 2 << 30
 
 _ROWS_AT_ONCE = 4096
+# A running total may be far above the ops in the file. A float still holds this one exactly.
+_HIGHEST = {"length": 2**31, "count": 10**15}
 # A heading names the arrival time if it has one of these words, and no others but the harmless.
 # "response time" does not.
 _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime", "arrival"}
@@ -208,7 +211,8 @@ class _Details:
         self._parts["kept"].append(kept)
         for what, index in self._numbers.items():
             column = columns[index].only(kept.tolist()) if self._tests else columns[index]
-            self._parts[what].append(np.array(column.whole_numbers(what, 0), np.int64))
+            numbers = column.whole_numbers(what, 0, _HIGHEST[what])
+            self._parts[what].append(np.array(numbers, np.int64))
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
         whole = {what: np.concatenate(self._parts.pop(what)) for what in list(self._parts)}
@@ -217,9 +221,13 @@ class _Details:
         return whole["kept"], whole.get("length"), whole.get("count")
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _equals(value: str | float) -> Callable[[str], bool]:
     """A test of cells. Text is equal in any letter case, and a number in any spelling."""
-    wanted = folded(str(value).strip())
+    wanted = _folded(str(value).strip())
     is_number = not isinstance(value, str | bool)
 
     @functools.lru_cache(1024)
@@ -228,7 +236,7 @@ def _equals(value: str | float) -> Callable[[str], bool]:
             return (
                 decimal.Decimal(cell) == decimal.Decimal(wanted)
                 if is_number
-                else folded(cell) == wanted
+                else _folded(cell) == wanted
             )
         except decimal.InvalidOperation:
             return False

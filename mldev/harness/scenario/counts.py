@@ -10,12 +10,22 @@ from mldev.files.tables import TableReader, unit_in, words
 from mldev.harness.scenario.fields import NS
 from mldev.tensor import Array
 
-_RATES = re.compile(r"\b(qps|rps|(req|request|op|call|quer(y|ie))s? per s(ec|econd)?)\b")
 _COUNTS = re.compile(
     r"^((req|request|op|call|query|total|doc|event|hit|sample) ?)?"
     r"(counts?|cnt|n|sum|total|value|rate)( star| of records)?$"
-    rf"|\b(requests|reqs|ops|calls|queries|hits|invocations|arrivals)\b|{_RATES.pattern}"
+    r"|\b(requests|reqs|ops|calls|queries|hits|invocations|arrivals)\b"
+    r"|\b(qps|rps|(req|request|op|call|query) per s(ec|econd)?)\b"
 )
+_NOT_COUNTS = re.compile(r"\b(latency|elapsed|duration)\b|\b(id|seq|index|frame|status|code|port)$")
+_NUMBER = re.compile(r"\d+([\s.,'\u2019]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+)?")
+# How a heading says that it is a rate, by the seconds for which it counts. The first match holds.
+_RATES = {
+    60: re.compile(r"\b([qrt]pm|per min(ute)?)\b"),
+    3600: re.compile(r"\bper (h|hr|hour)\b"),
+    1: re.compile(r"\b([fiqrt]ps|per s(ec|econd)?|i?rate|throughput)\b"),
+}
+# Prometheus ends a counter's name with "_total".
+_RUNNING_TOTAL = re.compile(r"^\w+_total\b|cumulative", re.IGNORECASE)
 _ROWS_TO_JUDGE_BY = 100_000
 # Rows that are closer come from a camera or a load generator, and not from a metrics system.
 _SHORTEST_PERIOD = NS // 10
@@ -39,7 +49,8 @@ def refuse_periodic_numbers(table: TableReader, unused: list[int], times: Array)
         if _may_count(heading, [row[index] for row in table.top]):
             name = repr(heading) if heading else f"column {index + 1}"
             raise ValidationError(
-                f"the rows are evenly spaced, so {name} may be a count of requests; {_ADVICE}"
+                f"the rows are evenly spaced or on whole minutes, so {name} may be a count of "
+                f"requests; {_ADVICE}"
             )
 
 
@@ -57,36 +68,45 @@ def _is_periodic(times: Array) -> bool:
 
 
 def _may_count(heading: str, cells: list[str]) -> bool:
-    """Text, durations, row numbers and a column of ones are no counts."""
-    numbers = [cell for cell in cells if re.fullmatch(r"\d[\d\s.,'\u2019]*([eE][-+]?\d+)?", cell)]
+    """Text, durations, labels, row numbers and a column of ones are no counts."""
+    if unit_in(heading) in ("s", "ms", "us", "ns") or _NOT_COUNTS.search(words(heading)):
+        return False
     row_numbers = [list(map(str, range(first, first + len(cells)))) for first in (0, 1)]
-    is_duration = unit_in(heading) in ("s", "ms", "us", "ns") or "latency" in words(heading)
-    return bool(set(numbers) - {"1"}) and cells not in row_numbers and not is_duration
+    return any(map(_NUMBER.fullmatch, set(cells) - {"1"})) and cells not in row_numbers
 
 
 def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool | None) -> Array:
     """The ops in each row's period, from the rows' times and the cells of their count column."""
     stamps, stamp_of_row = np.unique(times, return_inverse=True)
-    if _RATES.search(words(heading)) and stamps.size > 1:
-        _check_a_second_apart(heading, stamps)
-    totals = np.bincount(stamp_of_row, counts).astype(np.int64)
+    if stamps.size > 1:
+        _check_period_of_rate(heading, stamps)
+    totals = np.bincount(stamp_of_row, counts)
     steps = np.diff(totals)
     # A counter falls only when its server restarts.
-    if running_total is None and (steps > 0).sum() > 3 + 10 * (steps < 0).sum():
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    keeps_rising = rises > 3 + 10 * falls
+    if running_total is None and (keeps_rising or _RUNNING_TOTAL.search(heading)):
+        sign = "keeps rising" if keeps_rising else "is named like a counter"
         raise ValidationError(
-            f"count_column: {heading!r} keeps rising; set running_total to true if it counts all "
+            f"count_column: {heading!r} {sign}; set running_total to true if it counts all "
             "requests so far, or to false if it counts those of each period"
         )
     if not running_total:
         return counts
     if stamps.size < times.size:
         raise ValidationError("running_total: rows share a time stamp; keep one series with where")
-    return np.append(np.where(steps < 0, totals[1:], steps), 0)[stamp_of_row]
+    if falls > 1 + steps.size // 20:
+        raise ValidationError(
+            f"running_total: {heading!r} falls {falls:,} times, too often for one counter; "
+            "keep one series with where"
+        )
+    return np.append(np.where(steps < 0, totals[1:], steps), 0).astype(np.int64)[stamp_of_row]
 
 
-def _check_a_second_apart(heading: str, stamps: Array) -> None:
-    """A rate is a count only if each row covers one second."""
-    if not math.isclose(step := np.median(np.diff(stamps)) / NS, 1, rel_tol=0.01):
+def _check_period_of_rate(heading: str, stamps: Array) -> None:
+    """A rate is a count only if each row covers the rate's own unit of time."""
+    period = next((each for each, rate in _RATES.items() if rate.search(words(heading))), None)
+    if period and not math.isclose(step := np.median(np.diff(stamps)) / NS, period, rel_tol=0.01):
         raise ValidationError(
             f"count_column: {heading!r} is a rate, and rows are {step:g} s apart; "
             "give a column with the ops in each row's whole period"

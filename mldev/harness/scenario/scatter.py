@@ -31,7 +31,7 @@ def shared_stamps(times: Array, kept: Array, tick: int) -> tuple[Array, int]:
 
 def counted_rows(times: Array, kept: Array, counts: Array, spread: bool) -> Array:
     """The times of each kept row's `counts` ops, which come before the next row's time."""
-    if not 1 <= (total := int(counts.sum(dtype=np.int64))) <= fields.MAX_ARRIVALS:
+    if not 1 <= (total := int(counts.sum(dtype=np.float64))) <= fields.MAX_ARRIVALS:
         raise fields.expected("count_column", f"1 to {fields.MAX_ARRIVALS:,} ops in all", total)
     starts = times[kept]
     if not spread:

@@ -27,6 +27,7 @@ _SPREADSHEET_DAYS = 25_569, 73_051  # 1970 to 2100
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
 # In seconds this is the year 5138.
 _MAX_PLAIN_SECONDS = 10**11
+_REPEATED_HOURS = 23, 0, 1, 2, 3  # Wherever summer time ends, it repeats one of these.
 _EXACT = decimal.Context(prec=100)
 
 
@@ -143,7 +144,7 @@ class _IsoStamps(Stamps):
 
     def finish(self, origin: str | None) -> Array:
         times = super().finish(origin)
-        if self._first and self._first.tzinfo is None and _repeats_an_hour(times):
+        if self._first and self._first.tzinfo is None and _repeats_an_hour(times, self._first):
             raise ValidationError(
                 "the times step back by an hour, as at the end of summer time; write them with "
                 "UTC offsets, or sort the rows if those hours do overlap"
@@ -171,12 +172,19 @@ class _IsoStamps(Stamps):
                 self.tick = NS // 10**digits
 
 
-def _repeats_an_hour(times: Array) -> bool:
-    """Whether a longer log is in order, either way up, but for one step back of about an hour."""
-    minute, steps = 60 * NS, np.diff(times if times[0] <= times[-1] else times[::-1])
-    back = -steps[steps < -5 * minute]
-    is_longer = np.ptp(times) > 61 * minute
-    return bool(is_longer and back.size == 1 and 45 * minute < back[0] <= 61 * minute)
+def _repeats_an_hour(times: Array, first: datetime.datetime) -> bool:
+    """Whether a longer log is in order, either way up, but for going twice through a night hour."""
+    minute, ordered = 60 * NS, times if times[0] <= times[-1] else times[::-1]
+    steps = np.diff(ordered)
+    back = np.flatnonzero(steps < -5 * minute)
+    if not back.size or steps.min() > -30 * minute or np.ptp(times) <= 61 * minute:
+        return False
+    from_midnight = first - datetime.datetime.combine(first, datetime.time())
+    clock = (
+        ordered[np.append(back, back + 1)] - times[0] + round(from_midnight.total_seconds() * NS)
+    )
+    hours = np.unique(clock // (60 * minute))
+    return hours.size == 1 and hours[0] % 24 in _REPEATED_HOURS
 
 
 def _from_iso(cell: str) -> datetime.datetime:

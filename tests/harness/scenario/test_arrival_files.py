@@ -44,6 +44,8 @@ def read(folder, text, **options):
         "at,request_time\n2024-05-17T09:30:00,3\n2024-05-17T09:30:00.25,1\n20240517T093001.5,2\n",
         "time,response time\n0,3\n0.25,1\n1.5,2\n",
         "Measured 17 May 10:30\n0\n0.25\n1.5\n",
+        "Run 2024-05-17 10:30\n0\n0.25\n1.5\n",
+        "17 May 2024 09:30 to 10:30\n0\n0.25\n1.5\n",
         pytest.param("# a, b\n" * 300 + "id;ts\n1;0\n2;0,25\n3;1,5", id="long comment"),
         '"May 17, 2024 @ 09:30:00.000"\n"May 17, 2024 @ 09:30:00.250"\n"May 17, 2024 @ 9:30:01.5"',
         "2024-05-17 09:30:00 +0000 UTC\n2024-05-17 09:30:00.250000001 +0000 UTC\n"
@@ -201,7 +203,7 @@ def test_counts_as_metrics_systems_head_them_need_their_key(tmp_path, heading):
     ],
 )
 def test_a_number_for_each_period_needs_its_key_under_any_heading(tmp_path, text):
-    with pytest.raises(ValidationError, match=r"evenly spaced, so .* set count_column"):
+    with pytest.raises(ValidationError, match=r"evenly spaced .*, so .* set count_column"):
         read(tmp_path, text)
     assert len(read(tmp_path, text, count_column=False)) >= text.count("\n")
 
@@ -220,6 +222,33 @@ def test_evenly_spaced_requests_load_if_nothing_could_count_them(tmp_path):
     text = "id,time_s,path,latency_ms,tokens\n1,0,/a,12,7\n2,1,/b,15,8\n3,2,/a,11,9"
     assert read(tmp_path, text, length_column="tokens") == [0, 1, 2]
     assert read(tmp_path, "time_ms,bytes\n0,911\n40,870\n80,902") == [0, 0.04, 0.08]
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell"),
+    [
+        *((heading, "200") for heading in ("status", "responseCode", "request_id", "elapsed")),
+        ("client", "10.0.0.7"),
+        ("day", "17.05.2024"),
+    ],
+)
+def test_labels_beside_evenly_spaced_requests_are_no_counts(tmp_path, heading, cell):
+    assert read(tmp_path, f"time_s,{heading}\n0,{cell}\n1,{cell}\n2,{cell}") == [0, 1, 2]
+
+
+def test_a_counter_may_be_in_the_billions(tmp_path):
+    text = "time_min,served\n0,5000000000\n1,5000000007\n2,5000000010"
+    assert len(read(tmp_path, text, count_column=2, running_total=True)) == 10
+
+
+def test_counters_that_were_scraped_in_turn_are_not_read_as_one(tmp_path):
+    rows = [f"{30 * n},{'ab'[n % 2]},{(5000, 900)[n % 2] + 10 * n}" for n in range(20)]
+    text = "\n".join(["time_s,pod,http_requests_total", *rows])
+    with pytest.raises(ValidationError, match="named like a counter; set running_total"):
+        read(tmp_path, text, count_column=3)
+    with pytest.raises(ValidationError, match=r"falls 10 times, .* keep one series with where"):
+        read(tmp_path, text, count_column=3, running_total=True)
+    assert len(read(tmp_path, text, count_column=3, running_total=True, where={"pod": "a"})) == 180
 
 
 def test_a_running_total_is_not_taken_for_counts(tmp_path):
@@ -248,9 +277,30 @@ def test_the_hour_that_summer_time_repeats_is_not_doubled(tmp_path, order):
     assert read(tmp_path, "\n".join(exact[::order])) == list(range(0, 240 * 60, 60))
 
 
-def test_a_rate_is_not_taken_for_the_count_of_a_longer_period(tmp_path):
-    with pytest.raises(ValidationError, match="'rps' is a rate, and rows are 60 s apart"):
-        read(tmp_path, "time_s,rps\n0,3\n60,4\n", count_column="rps")
+@pytest.mark.parametrize("form", ["2024-10-27 {}:{}", "27.10.2024 {}:{}"])
+def test_summer_time_is_seen_in_rows_that_are_far_apart(tmp_path, form):
+    rows = [form.format(hour, at) for hour in ("01", "02", "02", "03") for at in ("15", "45")]
+    with pytest.raises(ValidationError, match="end of summer time"):
+        read(tmp_path, "\n".join(rows))
+
+
+@pytest.mark.parametrize("clock", ["09:00 10:55 10:05 11:00", "01:00 03:20 02:25 04:00"])
+def test_a_row_out_of_order_is_not_taken_for_summer_time(tmp_path, clock):
+    assert len(read(tmp_path, "\n".join(f"2024-10-27 {time}" for time in clock.split()))) == 4
+
+
+@pytest.mark.parametrize(
+    ("heading", "period"),
+    [
+        *((heading, 1) for heading in ("rps", "TPS", "inferences/s", "sum(rate(http_total[5m]))")),
+        *((heading, 60) for heading in ("RPM", "Requests per minute", "rate (1/min)")),
+        ("calls/hour", 3600),
+    ],
+)
+def test_a_rate_is_not_taken_for_the_count_of_another_period(tmp_path, heading, period):
+    with pytest.raises(ValidationError, match="is a rate, and rows are 300 s apart"):
+        read(tmp_path, f"time_s,{heading}\n0,3\n300,4\n", count_column=2)
+    assert len(read(tmp_path, f"time_s,{heading}\n0,3\n{period},4\n", count_column=2)) == 7
 
 
 def test_whole_numbers_need_a_unit_unless_they_are_epoch_seconds(tmp_path):
