@@ -49,7 +49,6 @@ th { vertical-align: bottom }
   dd { margin-bottom: .4rem }
   table { font-size: .75rem }
   th, td { padding: .2rem .25rem }
-  td:not(.right) { white-space: normal }
 }
 </style>
 """
