@@ -113,7 +113,7 @@ class Column(NamedTuple):
         return numbers
 
     def whole_numbers(self, what: str, lowest: int, highest: int = 2**31) -> list[int]:
-        expected = f"a whole {what} from {lowest} to {highest:,}"
+        expected = f"a whole {what} from {lowest} to {highest:.2g}"
         if "".join(self.cells).isdecimal():  # `int` is several times as quick.
             numbers: list[Any] = self.parse(int, expected)
         else:
@@ -175,8 +175,8 @@ class TableReader:
             raise ValidationError("expected a header and rows of numbers or times, found none")
         self.headings, self.first_line = headings or [""] * len(top[start]), numbered[start][0]
         self.top = [self._fit(numbered[at][0], top[at]) for at in range(start, len(top))]
-        # Files that were joined end to end repeat their header.
-        self._rows, self._above = chain(numbered[start:], rows), [r for _, r in numbered[:start]]
+        self._rows = chain(numbered[start:], rows)  # Files joined end to end repeat their header.
+        self._above = [row for _, row in numbered[:start] if row != numbered[start][1]]
 
     def columns(self, indices: Iterable[int], size: int) -> Iterator[dict[int, Column]]:
         """Yield these columns of `size` rows at a time."""

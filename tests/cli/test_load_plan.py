@@ -10,9 +10,12 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import attrs
 import pytest
 
+from mldev import harness
 from mldev.cli import invoke
+from mldev.cli.reports.plan_text import describe_plan
 from support.commands import mldev
 from support.scenarios import EXAMPLES, TOML, write
 
@@ -159,6 +162,16 @@ def test_a_plans_rows_name_the_stream_and_the_term(tmp_path):
     assert re.search(r"1 +32 +MISSED 2 terms +bursts +loss +0.1% +4\d", outcome.out)
     assert re.search(r"1 +8192 +MISSED 2 terms +\w+ +p99 +10.00 ms", outcome.out)
     assert "Latency against engines" in Page(tmp_path / "p.html").text
+
+
+def test_a_plan_says_when_luck_has_blurred_its_limit():
+    plan = harness.plan(harness.read_scenario("s.toml", duration=0.2))
+    miss = next(point for point in plan.curve if not point.report.passed)
+    lucky = attrs.evolve(plan.pick, rate=2 * miss.rate)
+    for above, is_blurred in ([miss], False), ([miss, lucky], True):
+        verdict = " ".join(describe_plan(attrs.evolve(plan, curve=[plan.pick, *above])).verdict)
+        assert "A rate is the mean that is asked for" in verdict
+        assert ("A longer run would settle the limit" in verdict) == is_blurred
 
 
 @pytest.mark.parametrize(("engines", "status"), [("1,2", 1), ("1..3", 0)])

@@ -1,7 +1,7 @@
 """Fuzz scenarios and arrivals with atheris: `python tests/fuzz/scenarios.py -max_total_time=300`.
 
 The first byte of an input says which it is: "#" for a scenario, "+" for a log of counts and
-lengths, and any other for a plain log.
+lengths, "=" for a running total, and any other for a plain log.
 """
 
 import json
@@ -18,6 +18,7 @@ streams = [{ model = "m", arrivals = { kind = "replay", path = "log.csv" } }]
 _COUNTS = _REPLAY.replace(
     b'"log.csv"', b'"log.csv", where.model = "a", length_column = 3, count_column = "count"'
 )
+_TOTALS = _REPLAY.replace(b'"log.csv"', b'"log.csv", count_column = 2, running_total = true')
 
 SAMPLES = [
     b"""#
@@ -66,6 +67,7 @@ streams = [
     b'\n2024-05-17T09:30:00.250Z,GET\n2024-05-17 11:30:00+02:00,"a,b"\n20240517T093001Z,\n',
     b'\n{"ts": "17/05/2024 9:30:00 PM", "a": [1]}\n{"ts": "Sat, 18 May 2024 00:00:01.5"}\n',
     b'+ts,model,size,count\n0.5,a,7,3\n0.5,b,,1\n1.5,a,"1,200",2\n2.5,A,8.0,0\n',
+    b"=time,n\n2024-10-27 01:00,5000000000\n2024-10-27 02:10,5000000009\n2024-10-27 02:50,4\n",
 ]
 
 
@@ -74,7 +76,7 @@ def run_or_refuse(folder, data):
     from mldev import MLDevError, harness
 
     is_scenario = data.startswith(b"#")
-    replay = _COUNTS if data.startswith(b"+") else _REPLAY
+    replay = {b"+": _COUNTS, b"=": _TOTALS}.get(data[:1], _REPLAY)
     (folder / "scenario.toml").write_bytes(data if is_scenario else replay)
     (folder / "log.csv").write_bytes(b"1\n1.5\n" if is_scenario else data[1:])
     try:

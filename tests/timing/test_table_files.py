@@ -119,6 +119,7 @@ def stored(rows, **changes):
     [
         ("", {}, "expected a header"),
         ("batch,ms\n", {}, "found none"),
+        ("batch,ms\nbatch,ms\n", {}, "line 2: expected a whole batch size"),
         ("batch,time\n1,2\n", {}, "line 2: expected a unit.*unit="),
         ("batch,ms\n1,2\n", {"unit": "s"}, "contradicts"),
         ("batch,ms\n1,2\n", {"unit": "days"}, "unit: expected one of"),

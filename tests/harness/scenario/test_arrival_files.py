@@ -120,6 +120,7 @@ def test_options(tmp_path):
         ("1715938200000\n", "the times are too large for epoch seconds"),
         ("0\n1715938200\n", "line 2: expected a time within 366 days"),
         ("time\n", "found none"),
+        ("time\ntime\n", "line 2: expected a number"),
         ("interval_us\n100\n", "'interval_us' looks like gaps between arrivals"),
         ("", "found none"),
         ("latency_ms\n5\n7\n", "'latency_ms' looks like how long requests took"),
@@ -166,7 +167,7 @@ def test_too_many_rows(tmp_path, monkeypatch):
 def test_a_file_has_one_order_of_day_and_month(tmp_path, form):
     """The first 12 days could be read either way, and many rows pass before the 13th."""
     seconds = np.arange(0, 35 * 86_400, 211)
-    moments = (np.datetime64("2024-02-01T00:00:00") + seconds).tolist()
+    moments = (np.datetime64("2024-02-01T00:00:00") + seconds.astype("timedelta64[s]")).tolist()
     assert read(tmp_path, "\n".join(m.strftime(form) for m in moments)) == seconds.tolist()
 
 
