@@ -59,8 +59,9 @@ def load(
 ) -> Graph:
     if signature is not None:
         raise ModelError(f"signature: an ONNX model has none, got {signature!r}")
-    session = _open_session(source, parse_options(OnnxOptions, options))
-    source = _with_same_weights(source)
+    settings, weights = parse_options(OnnxOptions, options), _map_weights(source)
+    source = _with_same_weights(source, weights)
+    session = _open_session(source, weights, settings)
     inputs = [_tensor_info(node) for node in session.get_inputs()]
     outputs = [_tensor_info(node) for node in session.get_outputs()]
     optional = [
@@ -78,6 +79,7 @@ def load(
         batched = not unranked and is_batched(shapes)
     if not batched:
         inputs = [one.replace(shape=[None]) if one.name in unranked else one for one in inputs]
+    content = [source.data, *source.weight_digests.values()]
     version = session.get_modelmeta().version
     return runtime_graph(
         call,
@@ -87,29 +89,39 @@ def load(
         load=lambda changed, batched: load(changed, options, None, batched),
         batched=batched,
         whole=has_free_rows(shapes),
-        version=content_hash([source.data]) if version in _UNSET_VERSIONS else str(version),
+        version=content_hash(content) if version in _UNSET_VERSIONS else str(version),
         backend="onnxruntime",
         optional_infos=tuple(optional),
         unranked_inputs=frozenset() if batched else unranked,
     )
 
 
-def _with_same_weights(source: Source) -> Source:
-    """A source that remembers its weight files, so that no later load of it gets other weights."""
+def _map_weights(source: Source) -> dict[str, Array]:
+    """The files that hold the model's weights. onnxruntime refuses one that is not among them."""
     if source.path is None:
-        return source
-    digests = {}
-    for name in weight_files(source.data):
-        path = source.path.parent / name
-        if not name.anchor and ".." not in name.parts and os.path.isfile(path):
-            with path.open("rb") as file:
-                digests[name] = hashlib.file_digest(file, "sha256").digest()
-            if source.weight_digests.get(name, digests[name]) != digests[name]:
-                raise ModelError(f"its weights in {path} have changed since it was loaded")
+        return {}
+    # A download cache links a model and its weights to files in one other folder.
+    folders = source.path.parent.resolve(), source.path.resolve().parent
+    paths = {name: source.path.parent / name for name in sorted(weight_files(source.data))}
+    return {
+        name: np.memmap(path, mode="r")
+        for name, path in paths.items()
+        if os.path.isfile(path)
+        and path.stat().st_size
+        and any(map(path.resolve().is_relative_to, folders))
+    }
+
+
+def _with_same_weights(source: Source, weights: Mapping[str, Array]) -> Source:
+    """A source that remembers its weight files, so that no later load of it gets other weights."""
+    digests = {name: hashlib.sha256(content.data).digest() for name, content in weights.items()}
+    for name, digest in digests.items():
+        if source.weight_digests.get(name, digest) != digest:
+            raise ModelError(f"its weights in {name} have changed since it was loaded")
     return attrs.evolve(source, weight_digests=digests)
 
 
-def _open_session(source: Source, options: OnnxOptions) -> Any:
+def _open_session(source: Source, weights: Mapping[str, Array], options: OnnxOptions) -> Any:
     # onnxruntime would only warn about a provider that it lacks, and use another.
     names = [one[0] if isinstance(one, tuple) else one for one in options.providers]
     available = onnxruntime.get_available_providers()
@@ -119,6 +131,12 @@ def _open_session(source: Source, options: OnnxOptions) -> Any:
     settings.intra_op_num_threads = options.threads or 0
     if source.path is not None and not source.on_disk:
         settings.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
+    if weights:  # It copies these. Files it would map, and a later write would change the model.
+        names = [f"./{name}" for name in weights]  # It drops one "./", even if the model has it.
+        contents = list(weights.values())
+        settings.add_external_initializers_from_files_in_memory(
+            names, contents, list(map(len, contents))
+        )
     try:
         # Given the path, it finds external weight files beside the model.
         session = onnxruntime.InferenceSession(

@@ -27,7 +27,7 @@ class Source:
     path: Path | None = None
     on_disk: bool = False
     """The file at `path` holds `data`, which is untrue once the parameters are replaced."""
-    weight_digests: dict[Path, bytes] = attrs.field(factory=dict, repr=False)
+    weight_digests: dict[str, bytes] = attrs.field(factory=dict, repr=False)
     """What its external weight files held when it was first loaded."""
 
     @property

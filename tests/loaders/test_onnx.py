@@ -175,6 +175,28 @@ def test_external_weights(tmp_path):
         load_graph(path)
 
 
+@pytest.mark.parametrize("place", ["w.bin", "./w.bin", "linked/w.bin"])
+def test_writing_over_external_weights_changes_only_later_loads(tmp_path, place):
+    """Linked is how a download cache keeps them. onnxruntime maps only weights of some size."""
+    size, path = 1 << 16, tmp_path / "m.onnx"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> '
+        f"g (float[B,{size}] x) => (float[B,{size}] y) {{ y = Mul(x, w) }}"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(size, 2, "f"), "w"))
+    onnx.save(model, path, save_as_external_data=True, location=place.removeprefix("linked/"))
+    if place.startswith("linked"):
+        (tmp_path / "linked").mkdir()
+        for name in "m.onnx", "w.bin":
+            (tmp_path / "linked" / name).symlink_to(tmp_path / name)
+        path = tmp_path / "linked" / "m.onnx"
+    old = load_graph(path)
+    (tmp_path / "w.bin").write_bytes(np.full(size, 3, "f").tobytes())
+    new, ones = load_graph(path), np.ones((1, size), "f")
+    assert [set(graph.run([ones], 1)[0].flat) for graph in (old, new)] == [{2}, {3}]
+    assert old.version != new.version
+
+
 def test_params_are_the_file():
     first, second = (load_graph(scaling(w).SerializeToString()) for w in ([2, 3], [4, 5]))
     assert first.version != second.version
