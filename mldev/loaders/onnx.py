@@ -132,10 +132,9 @@ def _open_session(source: Source, weights: Mapping[str, Array], options: OnnxOpt
     if source.path is not None and not source.on_disk:
         settings.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
     if weights:  # It copies these. Files it would map, and a later write would change the model.
-        names = [f"./{name}" for name in weights]  # It drops one "./", even if the model has it.
         contents = list(weights.values())
         settings.add_external_initializers_from_files_in_memory(
-            names, contents, list(map(len, contents))
+            list(weights), contents, list(map(len, contents))
         )
     try:
         # Given the path, it finds external weight files beside the model.
