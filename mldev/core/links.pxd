@@ -3,6 +3,7 @@ from mldev.core.agenda cimport Agenda
 from mldev.core.durations cimport Durations
 from mldev.core.ledger cimport Ledger
 from mldev.core.op cimport Line, Op
+from mldev.core.runs cimport Engines
 from mldev.core.stats cimport Meter
 
 cdef long long NEVER, MAX_PRIORITY
@@ -13,6 +14,7 @@ cdef class Link(Line):
     cdef readonly long long carried, busy_time
     cdef bint _is_out
     cdef Agenda _agenda
+    cdef Engines _engines
     cdef Ledger _ledger
     cdef Meter _meter
     cdef object _log, _model

@@ -8,6 +8,7 @@ from mldev.core.ledger import Ledger
 from mldev.core.limits import MAX_PRIORITY, NEVER
 from mldev.core.models import Problem, timing_problem
 from mldev.core.op import Line, Op
+from mldev.core.runs import Engines
 from mldev.core.stats import Meter
 from mldev.errors import ErrorCode
 
@@ -25,6 +26,7 @@ class Link(Line):
         self,
         is_out: bool,
         agenda: Agenda,
+        engines: Engines,
         ledger: Ledger,
         log: EventLog | None,
         meter: Meter | None,
@@ -32,7 +34,7 @@ class Link(Line):
         Line.__init__(self)
         self.name = "out" if is_out else "in"
         self.carried = self.busy_time = 0
-        self._is_out = is_out
+        self._is_out, self._engines = is_out, engines
         self._agenda, self._ledger, self._log, self._meter = agenda, ledger, log, meter
         self.may_start = False  # It is free, and an op may be waiting.
         self._waiting = 0  # At most: an op that fails leaves its line without a word.
@@ -83,7 +85,9 @@ class Link(Line):
         if not self._is_out:
             left -= max(model.transfer_in.expected(nb_batches, length, now), 0)
             length = nb_batches * max(model.padded(op._length), op._length)
-            runs = 2 if model.running else 1  # It may have to sit out the one under way.
+            runs = 1
+            if model.running and (model.claims or self._engines.choose(model) is None):
+                runs = 2  # It may have to sit out the one under way.
             left -= runs * max(model.run_time.expected(nb_batches, length, now), 0)
         return left <= 0
 

@@ -120,6 +120,16 @@ async def test_it_allows_for_the_run_that_is_under_way(device, timeout, outcome)
     assert (await asyncio.gather(*calls))[1] == outcome
 
 
+@pytest.mark.parametrize(("pin", "outcome"), [(None, (None, 13)), ([0], ("TIMEOUT", 2))])
+async def test_it_allows_for_no_run_while_an_engine_is_idle_for_the_op(pin, outcome):
+    async with Device(engines=4) as device:
+        model = await device.deploy(
+            doubler(), transfer_in=Linear(1.0), timing=Linear(10.0), pin=pin
+        )
+        calls = [call(model, timeout=timeout) for timeout in (None, None, 15, 15)]
+        assert (await asyncio.gather(*calls))[2] == outcome
+
+
 async def test_the_link_out_drops_a_late_op_unless_it_has_nothing_else_to_do(model):
     calls = [call(model, timeout=timeout) for timeout in (None, 10, None, 14)]
     assert await asyncio.gather(*calls) == [(None, 7), ("TIMEOUT", 7), (None, 11), ("TIMEOUT", 14)]
