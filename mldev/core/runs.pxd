@@ -25,6 +25,9 @@ cdef class Run(Line):
     @cython.locals(op=Op)
     cpdef object job(self, list ops)
 
+@cython.locals(op=Op)
+cpdef set obstacles(list ops)
+
 @cython.final
 cdef class EngineState(Entry):
     cdef readonly int index

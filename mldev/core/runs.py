@@ -78,6 +78,17 @@ class Run(Line):
         return Job(inputs, op._form.shapes, batches, states or None, not self.chained)
 
 
+def obstacles(ops: list[Op]) -> set[Run | ScheduledModel]:
+    """What the unfinished of `ops` wait for: their run or, until they have one, their model."""
+    found: set[Run | ScheduledModel] = set()
+    for op in ops:
+        if type(op._line) is Run:
+            found.add(op._line)
+        elif op._line is not None and op._ran < 0:
+            found.add(op._form.model)
+    return found
+
+
 class EngineState(Entry):
     def __init__(self, index: int) -> None:
         Entry.__init__(self)

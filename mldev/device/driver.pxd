@@ -16,9 +16,9 @@ cdef class Driver:
     cdef readonly dict deployments, leases, lenders, on_flush, on_stop
     cdef object _work, _published, _alarm, _thread_id
     cdef list _cancelled
-    cdef dict _drains
+    cdef dict _drains, _room_waits
     cdef long long _alarm_due, _progress, _holdups
-    cdef bint _punctual, _on_loop
+    cdef bint _punctual, _on_loop, _clearing
     cpdef long long enter(self)
     @cython.locals(now=cython.longlong)
     cpdef long long catch_up(self)

@@ -60,8 +60,9 @@ class Driver:
         self._published = scheduler.state
         self._cancelled: list[Op] = []
         self._drains: dict[Callable[[], bool], ScheduledModel | None] = {}
+        self._room_waits: dict[tuple[Admission, ScheduledModel], list[Any]] = {}  # Of lenders.
         self._alarm_due = NEVER
-        self._punctual = self._on_loop = False
+        self._punctual = self._on_loop = self._clearing = False
         self._progress = self._holdups = self._thread_id = 0
 
     def _bind(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -130,7 +131,7 @@ class Driver:
         if progress != self._progress:
             self._progress = progress
             self.watchers.wake()
-        if self._drains:
+        if self._drains or self._room_waits:
             self._watch_holdups()
 
     def _ring(self) -> None:
@@ -164,7 +165,7 @@ class Driver:
         """From the present caller. A stop finishes accepted ops, so their functions may go on."""
         if self.scheduler.state is _STOPPING:
             lender = current_lender.get()
-            return lender is not None and lender.run in self.leases
+            return lender is not None and lender.is_needed_by(self)
         return self.scheduler.state is _STARTED
 
     def enter_to_enqueue(self) -> int:
@@ -175,19 +176,30 @@ class Driver:
         return now
 
     async def wait_for_room(self, admission: Admission, count: int, until: int | None) -> None:
-        """A stop turns all waiters away, and those whose ops it still accepts line up again.
-
-        A function does not wait for the room of ops that may be waiting for it.
-        """
+        """A function does not wait for the room of ops that may, now or later, wait for it."""
         lender = current_lender.get()
-        if lender is not None and lender.may_hold_up(self, admission.queue):
-            return
+        if lender is None or not lender.is_calling(self):
+            await self._line_up(admission, count, until, None)
+        elif not lender.may_hold_up(self, admission.queue):
+            key = admission, lender.run.model
+            self._room_waits.setdefault(key, []).append(lender)
+            try:
+                await self._line_up(admission, count, until, lender.run.model)
+            finally:
+                self._room_waits[key].remove(lender)
+                if not self._room_waits[key]:
+                    del self._room_waits[key]
+
+    async def _line_up(
+        self, admission: Admission, count: int, until: int | None, party: object
+    ) -> None:
+        """A stop turns all waiters away, and those whose ops it still accepts line up again."""
         try:
-            await admission.wait(self.clock, count, until)
+            await admission.wait(self.clock, count, until, party)
         except StateError:
             if self.scheduler.state is _STARTED or not self.accepts_ops():
                 raise
-            await admission.wait(self.clock, count, until)
+            await admission.wait(self.clock, count, until, party)
 
     def cannot_enqueue(self) -> StateError:
         return refusal(self.scheduler.state, "enqueue", self.name)
@@ -222,17 +234,29 @@ class Driver:
             del self._drains[is_over]
 
     def _watch_holdups(self) -> None:
-        """Only a new hang, op or loan can put more ops behind a hang."""
+        """Only a new hang, op or loan can put more ops behind a hang or a waiting function."""
         engines = self.scheduler.engines
         holdups = engines.hangs + engines.loans + self.scheduler.ledger.accepted
-        if engines.hangs and holdups != self._holdups:
+        if (engines.hangs or self._room_waits) and holdups != self._holdups:
             self._holdups = holdups
-            self.loop.call_soon(self._flush_hung)
+            if not self._clearing:
+                self._clearing = True
+                self.loop.call_soon(self._clear_holdups)
+
+    def _clear_holdups(self) -> None:
+        self._clearing = False
+        for (admission, model), lenders in self._room_waits.items():
+            if lenders[0].may_hold_up(self, admission.queue):
+                admission.let_in(model)
+        self._flush_hung()
 
     def _flush_hung(self) -> None:
         for is_over, model in list(self._drains.items()):
-            if not is_over() and (ops := self.scheduler.hung_ops(model)):
+            if not is_over() and (ops := self.scheduler.hung_ops(model, self._awaited_ops)):
                 self.flush(ops, "stopped while a hung engine held it up", tell=True)
+
+    def _awaited_ops(self, run: Run) -> Any:
+        return self.leases[run].lender.awaited_ops() if run in self.leases else []
 
     def move_to(self, state: DeviceState) -> None:
         self.scheduler.move_to(state)

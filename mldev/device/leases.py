@@ -21,8 +21,8 @@ class Lease:
     """
 
     __slots__ = (
-        *("_arrived", "_deployment", "_driver", "_interrupt", "_left", "_lender", "_outcome"),
-        *("_run", "_warning", "engine", "engine_index", "in_call"),
+        *("_arrived", "_deployment", "_driver", "_interrupt", "_left", "_outcome", "_run"),
+        *("_warning", "engine", "engine_index", "in_call", "lender"),
     )
 
     def __init__(self, driver: Driver, run: Run) -> None:
@@ -31,7 +31,7 @@ class Lease:
         self._deployment = driver.deployments[run.model] if run.size else None
         self.engine = self._deployment and self._deployment.engine
         self.in_call = self._left = False
-        self._lender = Lender(driver, run)
+        self.lender = Lender(driver, run)
         self._outcome: Any = None
         self._interrupt: Interrupt | None = None
         self._arrived: asyncio.Future[None] | None = None
@@ -63,7 +63,7 @@ class Lease:
 
     def context(self) -> Context:
         context = Context()
-        context.run(current_lender.set, self._lender)
+        context.run(current_lender.set, self.lender)
         return context
 
     def is_computed_by(self, task: asyncio.Task[Any] | None) -> bool:
@@ -84,7 +84,7 @@ class Lease:
     def hear_news(self) -> None:
         if self._run.abandoned:
             self._stop_call()
-        self._lender.hear_news()
+        self.lender.hear_news()
 
     def _stop_call(self) -> None:
         if self.in_call and self._warning is None and not self._driver.loop.is_closed():
@@ -102,4 +102,4 @@ class Lease:
         if self._deployment is not None and self._deployment.retired:
             self._deployment.free_retired()
         self._driver.scheduler.release(self._run, self._driver.catch_up())
-        self._lender.hear_news()
+        self.lender.hear_news()

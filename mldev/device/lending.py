@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import NamedTuple
 
+from mldev.core.op import Op
 from mldev.core.queues import Queue
-from mldev.core.runs import Run
+from mldev.core.runs import Run, obstacles
 from mldev.device.driver import Driver, current_lender
+from mldev.device.logs import STUCK_SECONDS, log_recursion
 from mldev.device.waiters import Waiters
+
+
+class _Wait(NamedTuple):
+    device: Driver
+    ops: Callable[[], list[Op]]  # Those that it is known to be for.
 
 
 class Lender:
     """A run as its function's calls see it. It lends its engine while they may need that."""
 
-    __slots__ = ("_awaited", "_returning", "driver", "run")
+    __slots__ = ("_returning", "_waits", "_warning", "driver", "run")
 
     def __init__(self, driver: Driver, run: Run) -> None:
         self.driver, self.run = driver, run
-        self._awaited: list[Driver] = []  # One entry for each wait.
+        self._waits: list[_Wait] = []
+        self._warning: asyncio.TimerHandle | None = None
         self._returning: Waiters | None = None
 
     def is_calling(self, device: Driver) -> bool:
@@ -32,11 +41,15 @@ class Lender:
             self._returning.wake()
 
     @contextlib.asynccontextmanager
-    async def awaiting(self, device: Driver, awaits_return: bool = True) -> AsyncIterator[None]:
+    async def awaiting(
+        self, device: Driver, ops: Callable[[], list[Op]], awaits_return: bool = True
+    ) -> AsyncIterator[None]:
         """Afterwards the run wants an engine back. A cancelled function goes on without one."""
-        driver, run = self.driver, self.run
-        self._awaited.append(device)
+        driver, run, wait = self.driver, self.run, _Wait(device, ops)
+        self._waits.append(wait)
         driver.lenders[self] = None
+        self._cancel_warning()
+        self._warning = driver.loop.call_later(STUCK_SECONDS, self._warn_of_recursion)
         for lender in [self] if device is driver else self._circle(device):
             lender.lend()
         try:
@@ -45,10 +58,11 @@ class Lender:
             awaits_return = False
             raise
         finally:
-            self._awaited.remove(device)
-            if not self._awaited:
+            self._waits.remove(wait)
+            if not self._waits:
                 del driver.lenders[self]
-            if not self._awaited and run.lending and run.computing:
+                self._cancel_warning()
+            if not self._waits and run.lending and run.computing:
                 driver.scheduler.want_engine_back(run)
                 driver.publish()
                 self._returning = self._returning or Waiters()
@@ -60,11 +74,34 @@ class Lender:
         if self.run.computing:
             self.driver.scheduler.lend_engine(self.run, now)
             self.driver.publish()
+            self.hear_news()  # The new wait may depend on a task that is waiting for an engine.
+
+    def _cancel_warning(self) -> None:
+        if self._warning is not None:
+            self._warning.cancel()
+            self._warning = None
+
+    def _warn_of_recursion(self) -> None:
+        self._warning = None
+        if self in (awaited := _awaited_by([self])):
+            for lender in awaited:
+                if lender.run.model.exclusive and lender in _awaited_by([lender]):
+                    log_recursion(lender.run.model.name)
+                    return
+
+    def is_needed_by(self, device: Driver) -> bool:
+        """Whether this is a run of `device`, or one that a run of `device` waits for."""
+        return self.run in device.leases or self in _awaited_by(device.lenders)
+
+    def awaited_ops(self) -> list[Op] | None:
+        """Its own and those of the runs that it waits for. None if one polls or awaits room."""
+        awaited = [wait.ops() for each in (self, *_awaited_by([self])) for wait in each._waits]
+        return [op for ops in awaited for op in ops] if all(awaited) else None
 
     def may_hold_up(self, device: Driver, queue: Queue) -> bool:
-        """Whether ops in a queue of `device` may be waiting for this function."""
+        """Whether ops in a queue of `device` may be waiting for this run's model."""
         models = {lender.run.model for lender in (self, *self._circle(device))}
-        return self.is_calling(device) and device.scheduler.ledger.holds_any(queue, models)
+        return device.scheduler.ledger.holds_any(queue, models)
 
     def _circle(self, device: Driver) -> list[Lender]:
         """The waiting runs of `device` and of all that they await, if that leads back to ours."""
@@ -72,8 +109,25 @@ class Lender:
         for each in devices:
             for lender in each.lenders:
                 lenders.append(lender)
-                devices += [one for one in dict.fromkeys(lender._awaited) if one not in devices]
+                awaited = dict.fromkeys(wait.device for wait in lender._waits)
+                devices += [one for one in awaited if one not in devices]
         return lenders if self.driver in devices else []
+
+
+def _awaited_by(lenders: Iterable[Lender]) -> dict[Lender, None]:
+    """The runs that must end before these can go on, those that they await in turn, and so on."""
+    found: dict[Lender, None] = {}
+    while waits := [wait for lender in lenders for wait in lender._waits]:
+        ahead = obstacles([op for wait in waits for op in wait.ops()])
+        lenders = [
+            lease.lender
+            for device in dict.fromkeys(wait.device for wait in waits)
+            for run, lease in device.leases.items()
+            if (run in ahead or (run.model.exclusive and run.model in ahead))
+            and lease.lender not in found
+        ]
+        found |= dict.fromkeys(lenders)
+    return found
 
 
 def lender_to(device: Driver) -> Lender | None:
@@ -83,8 +137,10 @@ def lender_to(device: Driver) -> Lender | None:
 
 
 def lending(
-    device: Driver, *, awaits_return: bool = True
+    device: Driver, ops: Callable[[], list[Op]] = list, *, awaits_return: bool = True
 ) -> contextlib.AbstractAsyncContextManager[None]:
     """For every wait on a device that a model's function could make."""
     lender = lender_to(device)
-    return contextlib.nullcontext() if lender is None else lender.awaiting(device, awaits_return)
+    if lender is None:
+        return contextlib.nullcontext()
+    return lender.awaiting(device, ops, awaits_return)

@@ -27,7 +27,9 @@ def log_stuck_call(model: str) -> None:
 
 def log_recursion(model: str) -> None:
     _logger.warning(
-        "model %r has called itself. If it awaits that call, it needs concurrent=True to end", model
+        "model %r has called itself, directly or through other models. If it awaits that call, it "
+        "needs concurrent=True to end",
+        model,
     )
 
 

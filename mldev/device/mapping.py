@@ -104,8 +104,9 @@ class Mapping:
         try:
             while ahead.held or not feeder.done():
                 if not ended:
-                    async with lending(driver):
-                        await self._caller_wait.wait(driver.clock)
+                    async with lending(driver, self._outlet.unfinished):
+                        if not ended:  # Lending lets the device catch up.
+                            await self._caller_wait.wait(driver.clock)
                     continue
                 self._feeder_wait.wake()  # It runs when the caller next awaits.
                 for _ in range(min(len(ended), _MAX_CHUNK)):

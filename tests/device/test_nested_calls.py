@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -11,7 +12,18 @@ import mldev
 from mldev import Device, Op, OpError
 from mldev.faults import Hang
 from mldev.timing import Linear
-from support.functions import call, codes, doubler, graph_of, now, ops_of, sample, settle
+from support.functions import (
+    accumulator,
+    call,
+    codes,
+    doubler,
+    graph_of,
+    now,
+    ops_of,
+    run_all,
+    sample,
+    settle,
+)
 
 virtual = pytest.mark.mldev_virtual
 
@@ -386,3 +398,178 @@ async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(a
     assert (await again("first"), await tasks[0]) == ("first", "second")
     await asyncio.sleep(5)
     assert ("concurrent=True" in caplog.text) is awaited
+
+
+@virtual
+@pytest.mark.parametrize("way", [by_infer, by_burst, by_map])
+@pytest.mark.parametrize("between", ["nothing", "its device", "another device"])
+async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, between, caplog):
+    async def outer(rows):
+        return await asyncio.create_task(way(home, called, rows))
+
+    async with Device() as home, Device() as other:
+        called = model = await home.deploy(graph_of(outer), name="outer")
+        if between == "another device":
+            called = await deploy_outer(other, called, concurrent=True)
+        if between != "nothing":
+            called = await deploy_outer(home, called, concurrent=True)
+        assert await call(model, timeout=5) == ("TIMEOUT", 5)
+        await home.reset()
+    assert "'outer' has called itself" in caplog.text
+
+
+@virtual
+async def test_two_functions_that_come_to_await_each_other_are_logged_and_a_slow_one_is_not(caplog):
+    @mldev.batch
+    async def left(items):
+        await asyncio.sleep(2)
+        return [await right(0) if item else 0 for item in items]
+
+    @mldev.batch
+    async def right(items):
+        await asyncio.sleep(4)
+        return [await left(0) if item else 0 for item in items]
+
+    assert (await asyncio.gather(left(1), right(0)), caplog.text) == ([0, 0], "")
+    await asyncio.gather(left(1, timeout=20), right(1, timeout=20), return_exceptions=True)
+    assert "'left' has called itself" in caplog.text
+
+
+async def beside_a_long_run(device, function):
+    """Calls `function`, whose engine another model takes at the first chance after 0.5, for 5."""
+    outer = await device.deploy(graph_of(function))
+    other = await device.deploy(doubler(), timing=Linear(5.0))
+    return (await asyncio.gather(call(outer, 1, timeout=60), call(other, after=0.5)))[0]
+
+
+@virtual
+async def test_a_task_that_awaits_an_engine_goes_on_when_another_lends_it_again():
+    async def feed_and_drain(rows):
+        async def feed():
+            for _ in range(2):
+                await qp.enqueue_burst([Op(inner, rows)])
+                await asyncio.sleep(2)
+
+        async def drain():
+            return [await qp.dequeue_burst(1) for _ in range(2)][-1][0].outputs[0]
+
+        return (await asyncio.gather(feed(), drain()))[1]
+
+    async with Device(queue_size=1) as device:
+        inner, (qp,) = await device.deploy(doubler(), timing=Linear(1.0)), device.queue_pairs
+        assert await beside_a_long_run(device, feed_and_drain) == (None, 7)
+
+
+@virtual
+async def test_a_step_that_is_cancelled_while_its_caller_awaits_an_engine_does_not_count():
+    async def resend(rows):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await session.infer(rows * 2)
+        return (await session.infer(rows * 2))[0]
+
+    async with Device() as device:
+        graph, state = accumulator()
+        session = (await device.deploy(graph, state=state, timing=Linear(1.0))).session()
+        assert await beside_a_long_run(device, resend) == (None, 7)
+
+
+@virtual
+async def test_a_dequeue_whose_ops_are_taken_while_it_awaits_an_engine_waits_for_more():
+    async def take_its_op():
+        await asyncio.sleep(2)
+        await run_all(qp, [Op(inner, sample(1))])
+
+    async with Device() as device:
+        inner, (qp,) = await device.deploy(doubler(), timing=Linear(1.0)), device.queue_pairs
+        outer = partial(by_burst, device, inner)
+        outcome, _ = await asyncio.gather(beside_a_long_run(device, outer), take_its_op())
+    assert outcome == (None, 7)
+
+
+@virtual
+@pytest.mark.parametrize("way", [by_infer, by_burst, by_map])
+async def test_a_draining_stop_accepts_the_calls_of_another_device_that_it_awaits(way):
+    async def after_a_pause(device, inner, rows):
+        await asyncio.sleep(1)
+        return await by_infer(device, inner, rows)
+
+    async with Device(engines=2) as other:
+        async with Device() as home:
+            inner = await home.deploy(doubler(), timing=Linear(1.0))
+            middle = await deploy_outer(other, inner, after_a_pause, concurrent=True)
+            outer = await home.deploy(graph_of(partial(way, other, middle)))
+            calls = asyncio.gather(call(outer), call(middle))
+            await asyncio.sleep(0.5)
+        assert [code for code, _ in await calls] == [None, "KERNEL_FAILED"]
+
+
+@virtual
+@pytest.mark.parametrize("depth", [0, 1, 2])
+async def test_a_function_stops_waiting_for_room_once_the_queue_waits_for_it(depth):
+    async def mapped(model):
+        return codes([op async for op in device.queue_pairs[0].map(ops_of(model, [1]))])
+
+    async with Device(engines=2, queue_size=1) as device:
+        inner = await device.deploy(doubler(), timing=Linear(1.0))
+        outer = await deploy_outer(device, inner, by_map, concurrent=depth == 2)
+        if depth == 2:
+            outer = await deploy_outer(device, outer)
+        caller = await deploy_outer(device, outer) if depth else outer
+        calls = mapped(inner), mapped(caller), call(outer, after=0.5, timeout=60)
+        *mapped_codes, (code, _) = await asyncio.gather(*calls)
+    assert (mapped_codes, code) == ([[None]] * 2, None)
+
+
+@virtual
+@pytest.mark.parametrize("way", [by_infer, by_burst, by_map])
+async def test_a_models_stop_finishes_a_run_that_awaits_healthy_ops_beside_a_hang(way):
+    async with Device(engines=2, faults=[Hang(model="hung")]) as device:
+        hung = await device.deploy(doubler(), name="hung")
+        outer = await deploy_outer(device, await device.deploy(doubler(), timing=Linear(2.0)), way)
+        calls = asyncio.gather(call(hung, timeout=60), call(outer))
+        await asyncio.sleep(1)
+        await outer.stop()
+        assert [code for code, _ in await calls] == ["TIMEOUT", None]
+
+
+@virtual
+@pytest.mark.parametrize("behind", ["a step", "a run", "a call"])
+async def test_a_models_stop_does_not_wait_for_an_op_that_is_behind_a_hung_one(behind):
+    graph, state = accumulator()
+    async with Device(engines=2, faults=[Hang(model="hung", times=1)]) as device:
+        called = (await device.deploy(graph, state=state, name="hung")).session()
+        if behind != "a step":
+            called = await deploy_outer(device, called)
+        outer = await deploy_outer(device, called)
+        first = call(called, after=0.75 if behind == "a run" else 0, timeout=60)
+        calls = asyncio.gather(first, call(outer, after=0.5))
+        await asyncio.sleep(1)
+        await outer.stop()
+        assert (await calls)[1] == ("FLUSHED", 1)
+
+
+async def test_a_map_hears_of_an_op_that_ends_just_as_its_function_lends_its_engine():
+    async def dawdle(device, inner, rows):
+        ops = [Op(inner, rows), Op(slow, rows, timeout=0.05)]
+        async for _ in device.queue_pairs[0].map(ops):
+            await settle()
+            time.sleep(0.06)  # The timeout falls due, and the loop has no turn to tell of it.
+        return ops[0].outputs[0]
+
+    async with Device(engines=2) as device:
+        slow = await device.deploy(doubler(), transfer_in=Linear(60.0))
+        outer = await deploy_outer(device, await device.deploy(doubler()), dawdle)
+        assert await answers(outer, 1) == [None]
+
+
+@virtual
+async def test_a_function_frees_its_engine_for_a_model_that_it_stops():
+    async def by_stopping(device, inner, rows):
+        device.queue_pairs[0].enqueue_burst_nowait([op := Op(inner, rows)])
+        await inner.stop()
+        return op.outputs[0]
+
+    async with Device() as device:
+        outer = await deploy_outer(device, await device.deploy(doubler()), by_stopping)
+        assert await answers(outer, 1) == [None]
