@@ -104,11 +104,9 @@ def _map_weights(source: Source) -> dict[str, Array]:
     folders = source.path.parent.resolve(), source.path.resolve().parent
     paths = {name: source.path.parent / name for name in sorted(weight_files(source.data))}
     return {
-        name: np.memmap(path, mode="r")
+        name: np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
         for name, path in paths.items()
-        if os.path.isfile(path)
-        and path.stat().st_size
-        and any(map(path.resolve().is_relative_to, folders))
+        if os.path.isfile(path) and any(map(path.resolve().is_relative_to, folders))
     }
 
 
@@ -132,9 +130,10 @@ def _open_session(source: Source, weights: Mapping[str, Array], options: OnnxOpt
     if source.path is not None and not source.on_disk:
         settings.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
     if weights:  # It copies these. Files it would map, and a later write would change the model.
+        files = [f"./{name}" for name in weights]  # It drops one "./", even if the model has it.
         contents = list(weights.values())
         settings.add_external_initializers_from_files_in_memory(
-            list(weights), contents, list(map(len, contents))
+            files, contents, list(map(len, contents))
         )
     try:
         # Given the path, it finds external weight files beside the model.
