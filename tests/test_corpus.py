@@ -55,3 +55,23 @@ def test_every_tensor_equals_litert(path):
             if traced[index].dtype.kind == "f":
                 tolerance += cancellation_noise(expected, workload.inputs[0], index)
             tflite.assert_same(traced[index], expected[index], tolerance, workload.name)
+
+
+@SUPPORTED
+def test_every_integer_tensor_equals_tflite_micro(path):
+    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    inputs = fresh_inputs(np.random.default_rng(0), path)
+    try:
+        keep_all = runtime.InterpreterConfig.kPreserveAllTensors
+        micro = runtime.Interpreter.from_file(str(path), [], 64 << 20, keep_all)
+        for index, value in enumerate(inputs):
+            micro.set_input(value, index)
+        micro.invoke()
+    except RuntimeError:
+        pytest.skip("TFLite Micro lacks one of its operators or types")
+    records = load_graph(path, backend_options={"rounding": "tflm"}).trace(inputs, 1)
+    if not (integers := [record for record in records if record.value.dtype.kind != "f"]):
+        pytest.skip("it has only floats")
+    for record in integers:
+        expected = micro.GetTensor(record.tensor_index, 0)["tensor_data"]
+        np.testing.assert_array_equal(record.value.ravel(), expected.ravel(), record.layer_name)
