@@ -17,6 +17,7 @@ _NOT_A_RUN_TIME = re.compile(
     r"|(t?p|q|perc|pctl?) ?\d+|9\d|\d+th|pct|percentile|quantile|median|min|max"
     r"|tail|peak|best|worst|fastest|slowest)\b"
 )
+_REPEATS = re.compile(r"((nb|num|n|number of) )?(runs|trials|iters|iterations|reps|repeats|calls)")
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
 # No file within the size limit has more, unless its rows are far shorter than its header.
 _MAX_CELLS = 1 << 23
@@ -82,6 +83,8 @@ def _time_column(headings: list[str], batch_index: int, column: str | None) -> i
     names = {index: words(each) for index, each in enumerate(headings) if index != batch_index}
     if column is None:
         found = [i for i in names if _is_a_time(names[i]) and not _NOT_A_RUN_TIME.search(names[i])]
+        if any(map(_REPEATS.fullmatch, names.values())):  # A total is then that of many runs.
+            found = [index for index in found if "total" not in names[index].split()]
         found = [index for index in found if _MEAN.search(names[index])] or found
     else:
         wanted = words(str(column))

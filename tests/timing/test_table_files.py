@@ -90,6 +90,13 @@ def test_a_percentile_is_taken_only_when_asked_for(load, heading):
     assert load(f"batch,{heading}\n1,2\n", column=heading).times == {1: 0.002}
 
 
+def test_the_total_of_many_runs_is_not_taken_for_one(load):
+    with pytest.raises(ValidationError, match="choose one with column="):
+        load("batch,iterations,total time (ms)\n1,100,200\n")
+    assert load("batch,runs,total ms,ms\n1,100,200,2\n").times == {1: 0.002}
+    assert load("batch,total time (ms)\n1,2\n").times == {1: 0.002}
+
+
 def test_the_summary_of_a_compiler_that_names_no_unit(load):
     text = (
         "network,core_clock,inferences_per_second,batch_size,inference_time,cycles_total\n"

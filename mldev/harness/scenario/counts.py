@@ -26,6 +26,7 @@ _RATES = {
 }
 # Prometheus ends a counter's name with "_total".
 _RUNNING_TOTAL = re.compile(r"^\w+_total\b|cumulative", re.IGNORECASE)
+_MOST_COUNTERS = 16
 _ROWS_TO_JUDGE_BY = 100_000
 # Rows that are closer come from a camera or a load generator, and not from a metrics system.
 _SHORTEST_PERIOD = NS // 10
@@ -84,7 +85,7 @@ def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool |
     steps = np.diff(totals)
     # A counter falls only when its server restarts.
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
-    keeps_rising = rises > 3 + 10 * falls
+    keeps_rising = rises > 3 + 10 * falls or _rises_in_turn(totals)
     if running_total is None and (keeps_rising or _RUNNING_TOTAL.search(heading)):
         sign = "keeps rising" if keeps_rising else "is named like a counter"
         raise ValidationError(
@@ -101,6 +102,12 @@ def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool |
             "keep one series with where"
         )
     return np.append(np.where(steps < 0, totals[1:], steps), 0).astype(np.int64)[stamp_of_row]
+
+
+def _rises_in_turn(totals: Array) -> bool:
+    """Whether the rows may be those of several counters, which were read one after another."""
+    rises = (totals[turn:] - totals[:-turn] for turn in range(2, _MOST_COUNTERS + 1))
+    return any((each > 0).sum() >= 20 and each.min() >= 0 for each in rises)
 
 
 def _check_period_of_rate(heading: str, stamps: Array) -> None:

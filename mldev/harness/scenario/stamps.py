@@ -27,6 +27,7 @@ _SPREADSHEET_DAYS = 25_569, 73_051  # 1970 to 2100
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
 # In seconds this is the year 5138.
 _MAX_PLAIN_SECONDS = 10**11
+_HOUR = 3600
 _REPEATED_HOURS = 23, 0, 1, 2, 3  # Wherever summer time ends, it repeats one of these.
 _EXACT = decimal.Context(prec=100)
 
@@ -144,9 +145,17 @@ class _IsoStamps(Stamps):
 
     def finish(self, origin: str | None) -> Array:
         times = super().finish(origin)
-        if self._first and self._first.tzinfo is None and _repeats_an_hour(times, self._first):
+        if self._first is None:
+            return times
+        clock = _clock_readings(times, self._first)
+        if _lacks_am_and_pm(clock):
             raise ValidationError(
-                "the times step back by an hour, as at the end of summer time; write them with "
+                "the times go from 12 o'clock to 1 with no AM or PM; write them with 24 hours, "
+                "or sort the rows if they do have 24"
+            )
+        if self._first.tzinfo is None and _repeats_an_hour(clock):
+            raise ValidationError(
+                "the times go twice through an hour, as at the end of summer time; write them with "
                 "UTC offsets, or sort the rows if those hours do overlap"
             )
         return times
@@ -172,19 +181,36 @@ class _IsoStamps(Stamps):
                 self.tick = NS // 10**digits
 
 
-def _repeats_an_hour(times: Array, first: datetime.datetime) -> bool:
-    """Whether a longer log is in order, either way up, but for going twice through a night hour."""
-    minute, ordered = 60 * NS, times if times[0] <= times[-1] else times[::-1]
-    steps = np.diff(ordered)
-    back = np.flatnonzero(steps < -5 * minute)
-    if not back.size or steps.min() > -30 * minute or np.ptp(times) <= 61 * minute:
-        return False
-    from_midnight = first - datetime.datetime.combine(first, datetime.time())
-    clock = (
-        ordered[np.append(back, back + 1)] - times[0] + round(from_midnight.total_seconds() * NS)
+def _clock_readings(times: Array, first: datetime.datetime) -> Array:
+    """Whole seconds from the first row's midnight, the right way up if the log is in reverse."""
+    from_midnight = 3600 * first.hour + 60 * first.minute + first.second
+    clock: Array = (times - (times[0] - first.microsecond * 1000)) // NS + from_midnight
+    return (
+        clock if (clock[1:] < clock[:-1]).sum() <= (clock[1:] > clock[:-1]).sum() else clock[::-1]
     )
-    hours = np.unique(clock // (60 * minute))
+
+
+def _repeats_an_hour(clock: Array) -> bool:
+    """Whether a longer log is in order, but for going twice through one hour of the night."""
+    steps = np.diff(clock)
+    if steps.size > 2 and ((steps == 0) | (steps == _HOUR)).all():
+        back = np.flatnonzero(steps == 0)
+    elif np.ptp(clock) > _HOUR + 60 and steps.min() <= -_HOUR // 2:
+        back = np.flatnonzero(steps < -5 * 60)
+    else:
+        return False
+    hours = np.unique(clock[np.append(back, back + 1)] // _HOUR)
     return hours.size == 1 and hours[0] % 24 in _REPEATED_HOURS
+
+
+def _lacks_am_and_pm(clock: Array) -> bool:
+    """Whether a log's only long steps back are from 12 o'clock to 1, and no hour is later."""
+    back = np.flatnonzero(np.diff(clock) < -5 * 60)
+    if not back.size or back.size > clock.size // 4:
+        return False
+    hours = clock // _HOUR % 24
+    is_wrap = (hours[back] == 12) & (hours[back + 1] == 1)
+    return bool(is_wrap.all() and hours.min() >= 1 and hours.max() <= 12)
 
 
 def _from_iso(cell: str) -> datetime.datetime:

@@ -285,6 +285,28 @@ def test_summer_time_is_seen_in_rows_that_are_far_apart(tmp_path, form):
         read(tmp_path, "\n".join(rows))
 
 
+def test_summer_time_is_seen_in_hourly_counts(tmp_path):
+    rows = [f"2024-10-27 {hour:02}:00,5" for hour in (0, 1, 2, 2, 3, 4)]
+    with pytest.raises(ValidationError, match="end of summer time"):
+        read(tmp_path, "\n".join(["time,n", *rows]), count_column="n")
+    assert len(read(tmp_path, "\n".join(["time,n", *rows[:3], *rows[4:]]), count_column="n")) == 25
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_clock_of_twelve_hours_needs_its_am_and_pm(tmp_path, order):
+    rows = [f"2024-05-17 {hour:02}:{at}:07" for hour in (11, 12, 1, 2) for at in (10, 31, 50)]
+    with pytest.raises(ValidationError, match="no AM or PM"):
+        read(tmp_path, "\n".join(rows[::order]))
+    assert len(read(tmp_path, "\n".join(sorted(rows)))) == 12
+    assert len(read(tmp_path, "\n".join([*rows, "2024-05-17 13:00:00"]))) == 13
+
+
+def test_counters_that_are_read_in_turn_are_not_taken_for_counts(tmp_path):
+    rows = [f"{second},{900 * (second % 3) + second}" for second in range(60)]
+    with pytest.raises(ValidationError, match="keeps rising"):
+        read(tmp_path, "\n".join(["time_s,served", *rows]), count_column="served")
+
+
 @pytest.mark.parametrize("clock", ["09:00 10:55 10:05 11:00", "01:00 03:20 02:25 04:00"])
 def test_a_row_out_of_order_is_not_taken_for_summer_time(tmp_path, clock):
     assert len(read(tmp_path, "\n".join(f"2024-10-27 {time}" for time in clock.split()))) == 4
