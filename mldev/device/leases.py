@@ -22,12 +22,11 @@ class Lease:
 
     __slots__ = (
         *("_arrived", "_deployment", "_driver", "_interrupt", "_left", "_outcome", "_run"),
-        *("_warning", "engine", "engine_index", "in_call", "lender"),
+        *("_warning", "engine", "in_call", "lender"),
     )
 
     def __init__(self, driver: Driver, run: Run) -> None:
         self._driver, self._run = driver, run
-        self.engine_index: int = run.engine.index
         self._deployment = driver.deployments[run.model] if run.size else None
         self.engine = self._deployment and self._deployment.engine
         self.in_call = self._left = False

@@ -14,10 +14,6 @@ Wait: TypeAlias = Callable[[], None]
 class Order(Protocol):
     """A worker's side of a job."""
 
-    @property
-    def engine_index(self) -> int:
-        """Which of the device's engines the job is for."""
-
     def context(self) -> Context:
         """A new context to run a user's code in, with no caller's variables."""
 

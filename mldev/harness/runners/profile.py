@@ -247,8 +247,9 @@ async def _run(
     wakes the loop as it comes. A run takes about `usual` seconds.
     """
     loop = asyncio.get_running_loop()
-    began, sent_at = time.perf_counter(), loop.time()
+    began = time.perf_counter()
     ops = [Op(model, *arrays, copy=False) for arrays in inputs]
+    making = time.perf_counter() - began
     await queue_pair.enqueue_burst(ops)
     gap = usual / len(ops)
     arrivals = [loop.call_later(gap * (index + 0.5), lambda: None) for index in range(len(ops))]
@@ -259,4 +260,5 @@ async def _run(
     for arrival in arrivals:
         arrival.cancel()
     seconds = time.perf_counter() - began
-    return _Timed(seconds, min(seconds, (ops[0].started_at or sent_at) - sent_at))
+    queued = (ops[0].started_at or 0.0) - (ops[0].enqueued_at or 0.0)  # `loop.time` may be coarse.
+    return _Timed(seconds, min(seconds, making + queued))
