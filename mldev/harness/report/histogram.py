@@ -49,9 +49,9 @@ class Histogram:
         self._highest = max(self._highest, other._highest)
 
     def _grow(self, size: int) -> None:
-        if size > self._counts.size:
-            self._counts = np.pad(self._counts, (0, size - self._counts.size))
-            self._sums = np.pad(self._sums, (0, size - self._sums.size))
+        if (more := size - self._counts.size) > 0:
+            self._counts = np.append(self._counts, np.zeros(more, np.int64))
+            self._sums = np.append(self._sums, np.zeros(more))
 
     @property
     def mean(self) -> float:

@@ -122,4 +122,5 @@ def _split(columns: Array, keys: Array) -> list[tuple[int, Array]]:
         return [(int(keys[0]), columns)]
     order, counts = keys.astype(np.int16).argsort(kind="stable"), np.bincount(keys)
     ends, present = counts.cumsum(), np.flatnonzero(counts).tolist()
-    return [(key, columns.take(order[ends[key] - counts[key] : ends[key]], 1)) for key in present]
+    grouped = columns.take(order, 1)
+    return [(key, grouped[:, ends[key] - counts[key] : ends[key]]) for key in present]

@@ -27,7 +27,7 @@ def schedule(
     if not sources:
         return
     # Each step visits every stream, so it has to yield more arrivals when there are more of them.
-    step_size = CHUNK * min(len(sources), 4) + 32 * len(sources)
+    step_size = CHUNK * min(len(sources), 4) + 256 * len(sources)
     step = 1 + to_ns(step_size / rate)
     while (start := min(source.next_time for source in sources.values())) < end:
         until = min(start + step, end)
