@@ -102,8 +102,9 @@ class Batched(Generic[Item, Result]):
             for index in indices:
                 slots[index] = await self(slots[index], priority=priority, timeout=countdown.left())
 
-        model, device = await self._start(countdown)
-        count = min(len(slots), _RUNS_AHEAD * model.info.max_batches * device.engines)
+        binding = await self._start(countdown)
+        at_once = binding.model.info.max_batches * binding.device.engines
+        count = min(len(slots), _RUNS_AHEAD * at_once)
         callers = [asyncio.create_task(call_in_turn()) for _ in range(count)]
         try:
             await asyncio.gather(*callers)

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import attrs
+
 from mldev.batching.lifetime import run_until_the_loop_ends
 from mldev.batching.options import BatchOptions, device_options, load_options
 from mldev.batching.tally import Tally
@@ -22,7 +24,8 @@ _Loop = asyncio.AbstractEventLoop
 _Started = asyncio.Future[BaseException | None]  # It holds the error, if there was one.
 
 
-class Binding(NamedTuple):
+@attrs.frozen(eq=False)
+class Binding:
     model: Model
     device: Device
 
