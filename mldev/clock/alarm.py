@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from mldev.clock.nanoseconds import Clock
 
@@ -18,7 +18,8 @@ class Alarm:
         self._clock, self._ring = clock, ring
         self._timer: asyncio.TimerHandle | None = None
         self._thread: threading.Thread | None = None
-        self._settings: SimpleQueue[int | None] = SimpleQueue()
+        # Before Python 3.13, a SimpleQueue waits for ever if its timeout passes between two tries.
+        self._settings: Queue[int | None] = Queue()
 
     def set(self, when: int, *, punctual: bool) -> None:
         """A `punctual` one sleeps on a thread, which is ten times as exact as the loop's timers."""
@@ -37,7 +38,7 @@ class Alarm:
         if self._thread is not None:
             self._settings.put(None)
             self._thread.join(_JOIN_SECONDS)
-            self._thread, self._settings = None, SimpleQueue()
+            self._thread, self._settings = None, Queue()
 
     def _start_thread(self) -> bool:
         if self._thread is None:
@@ -49,7 +50,7 @@ class Alarm:
                 self._thread = thread
         return self._thread is not None
 
-    def _sleep(self, settings: SimpleQueue[int | None]) -> None:
+    def _sleep(self, settings: Queue[int | None]) -> None:
         when = settings.get()
         while when is not None:
             seconds = min(max(when - self._clock.now(), 0) / 1e9, threading.TIMEOUT_MAX)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from errno import EINVAL
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -189,7 +189,7 @@ def _map(
     executor: Executor, wanted: Future[None], function: Callable[[T], R], arguments: Sequence[T]
 ) -> list[R]:
     """Cancelling `wanted` withdraws the calls, if the executor can."""
-    name, done = type(executor).__name__, SimpleQueue[object]()
+    name, done = type(executor).__name__, Queue[object]()  # See `Alarm` on SimpleQueue.
     try:
         if wanted.cancelled():
             raise CancelledError
