@@ -162,17 +162,20 @@ class ExecutorEngine(_RemoteEngine):
         return outcome
 
     def _find_ready_worker(self, work: bytes, wanted: Future[None]) -> Any:
-        """One that is not ready is idle, and would get the job again. So a decoy goes ahead."""
+        """One that is not ready is idle, and would get the job again. So a decoy goes along.
+
+        Which of two calls an executor gives to that worker is its own choice, so they take turns.
+        """
         (reply,) = self._replies([self._visit(self._nothing(), work)], wanted)
-        misses = 0
+        misses = place = 0
         while isinstance(reply, Readiness):
             misses += (lacks := reply is Readiness.LACKING)
             if misses > _OFFERS + self._engines:  # The load may keep failing, or crashing.
-                visits = [self._visit(self._supplies, work, waits=True)]
+                visits, place = [self._visit(self._supplies, work, waits=True)], 0
             else:
-                decoy = self._visit(self._supplies if lacks else self._nothing(), lingers=True)
-                visits = [decoy, self._visit(self._nothing(), work)]
-            reply = self._replies(visits, wanted)[-1]
+                visits = [self._visit(self._supplies if lacks else self._nothing(), lingers=True)]
+                visits.insert(place := 1 - place, self._visit(self._nothing(), work))
+            reply = self._replies(visits, wanted)[place]
         return reply
 
     def _nothing(self) -> Supplies:
