@@ -173,8 +173,9 @@ class ExecutorEngine(_RemoteEngine):
             if misses > _OFFERS + self._engines:  # The load may keep failing, or crashing.
                 visits, place = [self._visit(self._supplies, work, waits=True)], 0
             else:
-                visits = [self._visit(self._supplies if lacks else self._nothing(), lingers=True)]
-                visits.insert(place := 1 - place, self._visit(self._nothing(), work))
+                supplies, place = self._supplies if lacks else self._nothing(), 1 - place
+                visits = [self._visit(supplies, lingers=True)]
+                visits.insert(place, self._visit(supplies, work))
             reply = self._replies(visits, wanted)[place]
         return reply
 
