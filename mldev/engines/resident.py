@@ -73,6 +73,8 @@ def pickled(model: object, label: str) -> Image:
     chunks: list[Any] = []
     try:
         cloudpickle.dump(model, SimpleNamespace(write=chunks.append))
+    except ModelError as error:
+        raise ModelError(f"cannot load {label} in another process: {error}") from error
     except Exception as error:
         raise ModelError(
             f"cannot load {label} in another process: it cannot be pickled ({error}); "

@@ -2,9 +2,10 @@
 
 import atexit
 import contextlib
-import hashlib
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,7 +15,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from mldev.errors import ModelError
-from mldev.files.external_weights import weight_files
+from mldev.files.external_weights import WeightFile, read_weights, weight_files
 from mldev.graph import Graph
 from mldev.graph.boundary import boundary_infos
 from mldev.graph.graph import content_hash
@@ -40,7 +41,9 @@ _DTYPES = {
 _UNSET_VERSIONS = (0, np.iinfo(np.int64).max)
 _LOG_FATAL_ONLY = 4
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_GRAPH, _INPUT, _NAME, _TYPE, _TENSOR_TYPE, _SHAPE = 7, 11, 1, 2, 1, 2  # Fields in onnx.proto.
+# Fields in onnx.proto.
+_GRAPH, _FUNCTIONS, _NODE, _INPUT, _SPARSE_INITIALIZER = 7, 25, 1, 11, 15
+_NAME, _TYPE, _TENSOR_TYPE, _SHAPE = 1, 2, 1, 2
 
 _RUN_OPTIONS = onnxruntime.RunOptions()
 _RUN_OPTIONS.log_severity_level = _LOG_FATAL_ONLY  # A failure reaches its op, and needs no log.
@@ -59,8 +62,8 @@ def load(
 ) -> Graph:
     if signature is not None:
         raise ModelError(f"signature: an ONNX model has none, got {signature!r}")
-    settings, weights = parse_options(OnnxOptions, options), _map_weights(source)
-    source = _with_same_weights(source, weights)
+    settings = parse_options(OnnxOptions, options)
+    source, weights = _with_weights(source)
     session = _open_session(source, weights, settings)
     inputs = [_tensor_info(node) for node in session.get_inputs()]
     outputs = [_tensor_info(node) for node in session.get_outputs()]
@@ -79,7 +82,7 @@ def load(
         batched = not unranked and is_batched(shapes)
     if not batched:
         inputs = [one.replace(shape=[None]) if one.name in unranked else one for one in inputs]
-    content = [source.data, *source.weight_digests.values()]
+    content = [source.data, *(file.digest for file in (source.weight_files or {}).values())]
     version = session.get_modelmeta().version
     return runtime_graph(
         call,
@@ -96,30 +99,41 @@ def load(
     )
 
 
-def _map_weights(source: Source) -> dict[str, Array]:
-    """The files that hold the model's weights. onnxruntime refuses one that is not among them."""
-    if source.path is None:
-        return {}
-    # A download cache links a model and its weights to files in one other folder.
-    folders = source.path.parent.resolve(), source.path.resolve().parent
-    paths = {name: source.path.parent / name for name in sorted(weight_files(source.data))}
-    return {
-        name: np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-        for name, path in paths.items()
-        if os.path.isfile(path) and any(map(path.resolve().is_relative_to, folders))
-    }
+def _with_weights(source: Source) -> tuple[Source, dict[str, bytes]]:
+    """A source that remembers its weight files, and their contents."""
+    if source.weight_files is not None or source.path is None:
+        return source, {name: file.read() for name, file in (source.weight_files or {}).items()}
+    weights, folder = read_weights(source.data, source.path), source.path.parent
+    files = {name: WeightFile.holding(content, folder / name) for name, content in weights.items()}
+    return attrs.evolve(source, weight_files=files), weights
 
 
-def _with_same_weights(source: Source, weights: Mapping[str, Array]) -> Source:
-    """A source that remembers its weight files, so that no later load of it gets other weights."""
-    digests = {name: hashlib.sha256(content.data).digest() for name, content in weights.items()}
-    for name, digest in digests.items():
-        if source.weight_digests.get(name, digest) != digest:
-            raise ModelError(f"its weights in {name} have changed since it was loaded")
-    return attrs.evolve(source, weight_digests=digests)
+@contextlib.contextmanager
+def _weights_folder(source: Source, weights: Mapping[str, bytes]) -> Iterator[str]:
+    """onnxruntime takes only the main graph's weights from memory, and maps the others' files.
+
+    A write to such a file would change the model or crash it. So it gets copies, which nobody can
+    reach once they are mapped.
+    """
+    places = [(_GRAPH, _NODE), (_GRAPH, _SPARSE_INITIALIZER), (_FUNCTIONS,)] if weights else []
+    parts = [part for place in places for part in _fields(source.data, *place)]
+    if not (nested := weights.keys() & set().union(*map(weight_files, parts))):
+        # With no folder, it would take any file of the right name from the working directory.
+        yield os.devnull if source.path is None else str(source.path.parent)
+        return
+    if strays := [name for name in nested if Path(name).anchor or os.pardir in Path(name).parts]:
+        raise ModelError(f"expected a path within its folder for its weights, got {strays[0]}")
+    try:
+        with tempfile.TemporaryDirectory(prefix="mldev-", ignore_cleanup_errors=True) as folder:
+            for name in nested:
+                (copy := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(weights[name])
+            yield folder
+    except OSError as error:
+        raise ModelError(f"cannot copy its weights to a temporary file: {error}") from error
 
 
-def _open_session(source: Source, weights: Mapping[str, Array], options: OnnxOptions) -> Any:
+def _open_session(source: Source, weights: Mapping[str, bytes], options: OnnxOptions) -> Any:
     # onnxruntime would only warn about a provider that it lacks, and use another.
     names = [one[0] if isinstance(one, tuple) else one for one in options.providers]
     available = onnxruntime.get_available_providers()
@@ -127,24 +141,29 @@ def _open_session(source: Source, weights: Mapping[str, Array], options: OnnxOpt
         raise ModelError(f"backend option 'providers': expected some of {available}, got {names}")
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
-    if source.path is not None and not source.on_disk:
-        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(source.path.parent))
-    if weights:  # It copies these. Files it would map, and a later write would change the model.
+    if weights:
         files = [f"./{name}" for name in weights]  # It drops one "./", even if the model has it.
         contents = list(weights.values())
         settings.add_external_initializers_from_files_in_memory(
             files, contents, list(map(len, contents))
         )
-    try:
-        # Given the path, it finds external weight files beside the model.
-        session = onnxruntime.InferenceSession(
-            str(source.path) if source.on_disk else source.data,
-            settings,
-            providers=options.providers,
-            enable_fallback=False,
-        )
-    except Exception as error:  # Its exception types have no common base.
-        raise ModelError(f"onnxruntime refused it: {error}") from error
+    # Given the path, a provider finds the files that it has compiled the model to.
+    by_path = source.on_disk and not weights
+    with _weights_folder(source, weights) as folder:
+        if not by_path:
+            settings.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+        try:
+            session = onnxruntime.InferenceSession(
+                str(source.path) if by_path else source.data,
+                settings,
+                providers=options.providers,
+                enable_fallback=False,
+            )
+        except Exception as error:  # Its exception types have no common base.
+            cause = str(error).strip()
+            if source.path is None and weight_files(source.data):
+                cause += "; load a model with external weights by its path"
+            raise ModelError(f"onnxruntime refused it: {cause}") from error
     session.disable_fallback()  # Older releases ignore the keyword.
     if failed := [name for name in names if name not in session.get_providers()]:
         raise ModelError(f"onnxruntime could not start {', '.join(failed)}")

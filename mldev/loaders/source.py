@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from mldev.errors import MLDevError, ModelError
+from mldev.files.external_weights import WeightFile
 from mldev.graph.limits import MAX_FILE_BYTES, check_limit
 
 Format: TypeAlias = Literal["tflite", "circle", "onnx"]
@@ -27,8 +28,8 @@ class Source:
     path: Path | None = None
     on_disk: bool = False
     """The file at `path` holds `data`, which is untrue once the parameters are replaced."""
-    weight_digests: dict[str, bytes] = attrs.field(factory=dict, repr=False)
-    """What its external weight files held when it was first loaded."""
+    weight_files: dict[str, WeightFile] | None = attrs.field(default=None, repr=False)
+    """Its external weights by name, once it has been loaded. Any later load gets the same."""
 
     @property
     def name(self) -> str:

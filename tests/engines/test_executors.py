@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import mldev
 from mldev import ModelError, OpError
 from mldev.demo import tones_model
 from mldev.engines import guests, remote
-from support import processes, tflite
+from support import external_weights, processes, tflite
 from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
 from support.processes import call_in, caller, heavy, item_graph, troublemaker, until
 from support.stateful import running_total
@@ -67,6 +68,15 @@ async def test_files_functions_and_sessions_work(device, executor, tmp_path):
 
     with (await device.deploy(running_total(), executor=executor)).session() as session:
         assert [(await session.infer(sample(1)))[0][0, 0] for _ in range(4)] == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("holder", ["graph", "if"])
+async def test_workers_need_no_file_of_external_weights(device, executor, tmp_path, holder):
+    path = external_weights.save(tmp_path / "model", 2, holder)
+    graph = cloudpickle.loads(cloudpickle.dumps(mldev.loaders.load_graph(path)))
+    shutil.rmtree(path.parent)
+    model = await device.deploy(graph, executor=executor)
+    assert (await model.infer(external_weights.ONES))[0][0, 0] == 2
 
 
 async def test_equal_jobs_all_run_and_each_worker_loads_the_model_once(executor):

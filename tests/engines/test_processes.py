@@ -24,7 +24,7 @@ from mldev import ErrorCode, Graph, ModelError, OpError, StateError, TensorInfo
 from mldev.demo import tones_model
 from mldev.loaders import load_graph
 from mldev.timing import Linear
-from support import processes, tflite
+from support import external_weights, processes, tflite
 from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
 from support.processes import call_in, caller, children, item_graph, troublemaker, until
 from support.stateful import running_total
@@ -338,27 +338,15 @@ async def test_an_onnx_file_keeps_the_state_that_its_load_names(device, batched)
         assert [(await session.infer(sample(n)))[0][0, 0] for n in (1, 2, 3)] == [-1, -3, -6]
 
 
-async def test_a_restart_never_takes_other_external_weights(device, tmp_path):
-    def save(factor):
-        model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
-            g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, w) }""")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([factor] * 2), "w"))
-        (tmp_path / "w.bin").unlink(missing_ok=True)
-        onnx.save(model, path, save_as_external_data=True, size_threshold=0, location="w.bin")
-
-    path = tmp_path / "m.onnx"
-    save(2)
-    model = await device.deploy(path, executor="process")
-    save(3)
+@pytest.mark.parametrize("holder", ["graph", "if"])
+async def test_a_restart_keeps_the_external_weights_of_the_load(device, tmp_path, holder):
+    model = await device.deploy(external_weights.save(tmp_path, 2, holder), executor="process")
+    path = external_weights.save(tmp_path, 3, holder)
     for pid in children():
         os.kill(pid, signal.SIGKILL)
-    with pytest.raises(OpError, match=r"w\.bin have changed"):
-        await model.infer(sample(1))
-    save(2)
-    assert (await model.infer(sample(1)))[0][0, 0] == 2
-    save(3)
+    assert (await model.infer(external_weights.ONES))[0][0, 0] == 2
     await model.replace(path)
-    assert (await model.infer(sample(1)))[0][0, 0] == 3
+    assert (await model.infer(external_weights.ONES))[0][0, 0] == 3
 
 
 async def refusals():

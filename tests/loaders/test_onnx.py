@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import cloudpickle
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 from mldev.errors import ErrorCode, ModelError, OpError, ValidationError
 from mldev.loaders import load_graph
+from support import external_weights
 
 SAMPLES = np.arange(6, dtype=np.float32).reshape(3, 2)
 
@@ -175,26 +178,75 @@ def test_external_weights(tmp_path):
         load_graph(path)
 
 
-@pytest.mark.parametrize("place", ["w.bin", "./w.bin", "linked/w.bin"])
-def test_writing_over_external_weights_changes_only_later_loads(tmp_path, place):
-    """Linked is how a download cache keeps them. onnxruntime maps only weights of some size."""
-    size, path = 1 << 16, tmp_path / "m.onnx"
-    model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["" : 17]> '
-        f"g (float[B,{size}] x) => (float[B,{size}] y) {{ y = Mul(x, w) }}"
-    )
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(size, 2, "f"), "w"))
-    onnx.save(model, path, save_as_external_data=True, location=place.removeprefix("linked/"))
-    if place.startswith("linked"):
+def factors(*graphs):
+    return [np.unique(graph.run([external_weights.ONES], 1)[0]).item() for graph in graphs]
+
+
+@pytest.mark.parametrize("holder", external_weights.HOLDERS)
+@pytest.mark.parametrize("place", ["w.bin", "./w.bin", "deep/w.bin", "linked"])
+def test_writing_over_external_weights_changes_only_later_loads(
+    tmp_path, monkeypatch, holder, place
+):
+    """Linked is how a download cache keeps them."""
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    location = "w.bin" if place == "linked" else place
+    path = external_weights.save(tmp_path, 2, holder, location)
+    if place == "linked":
         (tmp_path / "linked").mkdir()
         for name in "m.onnx", "w.bin":
             (tmp_path / "linked" / name).symlink_to(tmp_path / name)
         path = tmp_path / "linked" / "m.onnx"
     old = load_graph(path)
-    (tmp_path / "w.bin").write_bytes(np.full(size, 3, "f").tobytes())
-    new, ones = load_graph(path), np.ones((1, size), "f")
-    assert [set(graph.run([ones], 1)[0].flat) for graph in (old, new)] == [{2}, {3}]
+    (tmp_path / location).write_bytes(external_weights.weights(3))
+    new = load_graph(path)
+    assert factors(old, new) == [2, 3]
     assert old.version != new.version
+    assert not any(scratch.iterdir())
+
+
+@pytest.mark.parametrize("holder", external_weights.HOLDERS)
+def test_a_pickle_holds_the_external_weights(tmp_path, holder):
+    graph = load_graph(external_weights.save(tmp_path / "model", 2, holder))
+    stored = cloudpickle.dumps(graph)
+    external_weights.save(tmp_path / "model", 3, holder)
+    with pytest.raises(ModelError, match=r"w\.bin have changed"):
+        cloudpickle.dumps(graph)
+    beside_others = cloudpickle.loads(stored)
+    shutil.rmtree(tmp_path / "model")
+    passed_on = cloudpickle.loads(cloudpickle.dumps(beside_others))
+    assert factors(beside_others, passed_on) == [2, 2]
+
+
+@pytest.mark.parametrize("holder", external_weights.HOLDERS)
+def test_bytes_take_no_weights_from_the_working_directory(tmp_path, monkeypatch, holder):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match="by its path"):
+        load_graph(external_weights.save(tmp_path, 2, holder).read_bytes())
+
+
+@pytest.mark.parametrize("holder", ["graph", "if"])
+@pytest.mark.parametrize("location", ["../w.bin", "{}/w.bin", "link.bin"])
+def test_weights_outside_the_models_folder_are_refused(tmp_path, holder, location):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "link.bin").symlink_to(tmp_path / "w.bin")
+    path = external_weights.save(tmp_path / "model", 2, holder, location.format(tmp_path))
+    with pytest.raises(ModelError, match="onnxruntime refused"):
+        load_graph(path)
+
+
+@pytest.mark.parametrize("location", ["../model/w.bin", "{}/w.bin"])
+def test_a_copy_of_weights_is_never_written_outside_its_own_folder(tmp_path, location):
+    (folder := tmp_path / "model").mkdir()
+    with pytest.raises(ModelError, match="a path within its folder"):
+        load_graph(external_weights.save(folder, 2, "if", location.format(folder)))
+
+
+def test_only_nested_weights_need_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert factors(load_graph(external_weights.save(tmp_path, 2))) == [2]
+    with pytest.raises(ModelError, match=r"cannot copy its weights .*missing"):
+        load_graph(external_weights.save(tmp_path, 2, "if"))
 
 
 def test_params_are_the_file():
