@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import gzip
 import io
 import json
@@ -12,10 +13,11 @@ import reprlib
 import statistics
 import unicodedata
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain, compress, islice, pairwise, repeat, tee, zip_longest
-from typing import Any, NamedTuple, NoReturn, TextIO, TypeVar
+from itertools import chain, compress, islice, pairwise, tee, zip_longest
+from typing import Any, NamedTuple, NoReturn, TextIO, TypeAlias, TypeVar
 
 from mldev.errors import ValidationError
 
@@ -40,6 +42,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,\s'\u2019]\d{3})+(\.\d*)?")
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _MAX_LINE = 8 << 20
 _MAX_COLUMNS = 4096
+_BLOCK = 4096  # Rows.
 _TOP = 50  # The rows among which the header is looked for.
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
@@ -115,11 +118,15 @@ class Column(NamedTuple):
     def whole_numbers(self, what: str, lowest: int, highest: int = 2**31) -> list[int]:
         expected = f"a whole {what} from {lowest} to {highest:.2g}"
         if "".join(self.cells).isdecimal():  # `int` is several times as quick.
-            numbers: list[Any] = self.parse(int, expected)
-        else:
-            numbers = self.numbers(self.decimal_mark(doubtful=""), expected)
+            whole = self.parse(int, expected)
+            if lowest <= min(whole) and max(whole) <= highest:
+                return whole
+        numbers = self.numbers(self.decimal_mark(doubtful=""), expected)
         self.require([lowest <= n <= highest and not n % 1 for n in numbers], expected)
         return list(map(int, numbers))
+
+
+Columns: TypeAlias = dict[int, Column]
 
 
 @contextlib.contextmanager
@@ -156,40 +163,105 @@ def _limit(what: str, size: float, limit: float, unit: str) -> None:
 
 
 class TableReader:
-    """The rows of a table, without titles, comments, empty rows and repeats of the header.
+    """A table's rows of data. `headings` are blank if it has no header."""
 
-    `is_known` tells the caller's headings. The header and the data have `min_cells` or more.
-    `headings` are blank with no header. `top` holds the first rows of data, from `first_line`.
-    """
+    headings: list[str]
+    first_line: int
+    first_row: list[str]
 
-    def __init__(self, text: TextIO, is_known: _Test, min_cells: int = 1) -> None:
-        sample = list(islice((line for line in text if line.strip() and line[0] != "#"), _TOP * 2))
-        is_json = re.match(r'\s*(\[\s*)?\{\s*"', "".join(sample[:3]))
-        text.seek(0)
-        rows = _json_rows(text) if is_json else _csv_rows(text, _separator(sample), is_known)
-        numbered = list(islice(rows, _TOP))
+    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
+        """Yield these columns of up to `size` rows at a time, from the first row."""
+        raise NotImplementedError
+
+    def all_headings(self) -> list[str]:
+        """With those that only later rows have, which may take a pass over the file."""
+        return self.headings
+
+
+def read_table(text: TextIO, is_known: _Test, min_cells: int = 1) -> TableReader:
+    """`is_known` tells the caller's headings. The header and the data have `min_cells` or more."""
+    sample = list(islice((line for line in text if line.strip() and line[0] != "#"), _TOP * 2))
+    if re.match(r'\s*(\[\s*)?\{\s*"', "".join(sample[:3])):
+        return _JsonLines(text)
+    return _Csv(text, _separator(sample), is_known, min_cells)
+
+
+class _JsonLines(TableReader):
+    """The keys are the headings, so those grow as rows are read."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self.headings = text, []
+        lines, rows = next(self._blocks(_TOP))
+        self.first_line = lines[0]
+        self.first_row = [str(rows[0].get(key, "")).strip() for key in self.headings]
+
+    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
+        keys = {index: self.headings[index] for index in indices}
+        for lines, rows in self._blocks(size):
+            yield {
+                index: Column(lines, [f"{row.get(key, '')}".strip() for row in rows])
+                for index, key in keys.items()
+            }
+
+    def all_headings(self) -> list[str]:
+        deque(self._blocks(_BLOCK), 0)
+        return self.headings
+
+    def _blocks(self, size: int) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+        self._text.seek(0)
+        line, known = 1, set(self.headings)
+        while texts := list(map(str.strip, islice(self._text, size))):
+            block = Column(list(range(line, line := line + len(texts))), texts).only(texts)
+            rows = _objects(block.cells) or block.parse(_object, "one JSON object")
+            if not known.issuperset(chain.from_iterable(rows)):
+                self.headings = list(dict.fromkeys(chain(self.headings, *rows)))
+                _limit("the table", len(known := set(self.headings)), _MAX_COLUMNS, "columns")
+            if rows:
+                yield block.lines, rows
+
+
+def _objects(lines: list[str]) -> list[dict[str, Any]]:
+    """One for each line, or else none. A single call is several times as quick as one a line."""
+    try:  # Numbers stay text, since a float would lose digits of an epoch time.
+        rows = json.loads("[" + ",\n".join(lines) + "]", parse_float=str, parse_int=str)
+    except (ValueError, RecursionError):
+        return []
+    return rows if len(rows) == len(lines) and set(map(type, rows)) == {dict} else []
+
+
+def _object(line: str) -> dict[str, Any]:
+    (row,) = _objects([line])
+    return row
+
+
+class _Csv(TableReader):
+    """It passes over titles, comments, empty rows and repeats of the header."""
+
+    def __init__(self, text: TextIO, separator: str, is_known: _Test, min_cells: int) -> None:
+        self._rows = functools.partial(_csv_rows, text, separator, is_known)
+        numbered = list(islice(self._rows(), _TOP))
         _limit("a row", max((len(row) for _, row in numbered), default=0), _MAX_COLUMNS, "columns")
-        top = [[str(cell).strip() for cell in row] for _, row in numbered]
-        headings, start = (top[0], 1) if is_json else _find_header(top, is_known, min_cells)
+        top = [[cell.strip() for cell in row] for _, row in numbered]
+        headings, start = _find_header(top, is_known, min_cells)
         if start >= len(top):
             raise ValidationError("expected a header and rows of numbers or times, found none")
         self.headings, self.first_line = headings or [""] * len(top[start]), numbered[start][0]
-        self.top = [self._fit(numbered[at][0], top[at]) for at in range(start, len(top))]
-        self._rows = chain(numbered[start:], rows)  # Files joined end to end repeat their header.
+        self.first_row, self._start = self._fit(self.first_line, top[start]), start
+        # Files joined end to end repeat their header.
         self._above = [row for _, row in numbered[:start] if row != numbered[start][1]]
 
-    def columns(self, indices: Iterable[int], size: int) -> Iterator[dict[int, Column]]:
-        """Yield these columns of `size` rows at a time."""
-        width, rows = len(self.headings), (row for row in self._rows if row[1] not in self._above)
+    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
+        rows = (row for row in islice(self._rows(), self._start, None) if row[1] not in self._above)
+        width = len(self.headings)
         for first in rows:
             # One flat list, since thousands of live rows would keep the garbage collector busy.
-            lines, flat = list[int](), list[Any]()
+            lines, flat = list[int](), list[str]()
             for line, cells in chain([first], islice(rows, size - 1)):
                 lines.append(line)
                 flat += cells if len(cells) == width else self._fit(line, cells)
-            if _TOTAL.fullmatch(str(label := flat[-width])) and flat[::width].count(label) == 1:
+            if _TOTAL.fullmatch(label := flat[-width]) and flat[::width].count(label) == 1:
                 raise ValidationError(f"line {line}: {label!r} sums up other rows; remove it")
-            yield {i: Column(lines, [str(c).strip() for c in flat[i::width]]) for i in indices}
+            yield {i: Column(lines, list(map(str.strip, flat[i::width]))) for i in indices}
 
     def _fit(self, line: int, cells: list[str]) -> list[str]:
         width = len(self.headings)
@@ -201,28 +273,6 @@ class TableReader:
         return (cells + [""] * width)[:width]
 
 
-def _json_rows(text: TextIO) -> Iterator[tuple[int, list[Any]]]:
-    """The keys of the first objects, and then each object's values."""
-    objects = _json_objects(text)
-    top = list(islice(objects, _TOP))
-    yield 0, (keys := list({key: None for _, row in top for key in row}))
-    yield from ((line, list(map(row.get, keys, repeat("")))) for line, row in chain(top, objects))
-
-
-def _json_objects(text: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
-    # Numbers stay text, since a float would lose digits of an epoch time.
-    decode = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
-    for number, line in enumerate(map(str.strip, text), 1):
-        try:
-            row, end = decode(line)
-        except (ValueError, RecursionError):
-            row = end = None
-        if end == len(line) and type(row) is dict:
-            yield number, row
-        elif line:
-            Column([number], [line]).refuse(0, "one JSON object")
-
-
 def _separator(sample: list[str]) -> str:
     # csv.Sniffer takes the decimal commas of "1;0,5" for separators, and a title defeats it. Each
     # row votes for its first separator. A comma before a digit or a space may be part of a cell.
@@ -230,7 +280,8 @@ def _separator(sample: list[str]) -> str:
     return statistics.mode([first[0] if first else "," for first in firsts] or ",")
 
 
-def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[int, list[Any]]]:
+def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[int, list[str]]]:
+    text.seek(0)
     (lines, again), line = tee(text), 1
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
 from mldev.errors import ValidationError
-from mldev.files.tables import NS_PER_UNIT, Column, TableReader, is_data, unit_in, words
+from mldev.files.tables import NS_PER_UNIT, Column, is_data, read_table, unit_in, words
 
 _UNITS = ("s", "ms", "us", "ns")
 _BATCHES = re.compile(r"((nb|num|n|number of) )?batch(es)?( ?(size|count))?s?( n)?|bs|n")
@@ -27,11 +27,11 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
     """The seconds measured at each batch count."""
     if unit is not None and _unit(str(unit)) is None:
         raise ValidationError(f"unit: expected one of {', '.join(_UNITS)}, got {unit!r}")
-    table = TableReader(text, _names_batches, min_cells=2)
-    headings = table.headings
-    if not any(headings) and sum(map(bool, table.top[0])) == 2:
+    table = read_table(text, _names_batches, min_cells=2)
+    headings = table.all_headings()
+    if not any(headings) and sum(map(bool, table.first_row)) == 2:
         names = iter(["batches", "time"])
-        headings = [next(names) if cell else "" for cell in table.top[0]]
+        headings = [next(names) if cell else "" for cell in table.first_row]
     batch_indices = [index for index, heading in enumerate(headings) if _names_batches(heading)]
     if len(batch_indices) != 1:
         raise ValidationError(

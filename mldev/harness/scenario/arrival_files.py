@@ -16,20 +16,23 @@ import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.tables import NS_PER_UNIT, Column, TableReader, open_text, unit_in, words
+from mldev.files.tables import (
+    NS_PER_UNIT,
+    Column,
+    TableReader,
+    open_text,
+    read_table,
+    unit_in,
+    words,
+)
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
-from mldev.harness.scenario.counts import (
-    ops_of_rows,
-    refuse_count_headings,
-    refuse_periodic_numbers,
-)
+from mldev.harness.scenario.counts import ops_of_rows, refuse_counts
 from mldev.harness.scenario.stamps import DATE_ORDERS, is_date, stamps_like
 from mldev.tensor import Array
 
 MAX_BYTES = 2 << 30
 
-_ROWS_AT_ONCE = 4096
 # A running total may be far above the ops in the file. A float still holds this one exactly.
 _HIGHEST = {"length": 2**31, "count": 10**15}
 # A heading names the arrival time if it has one of these words, and no others but the harmless.
@@ -94,29 +97,29 @@ class ArrivalFile:
     def read(self) -> Replay:
         """The file's arrivals, counted from `origin`, or else from its earliest row."""
         with open_text(self.path, MAX_BYTES, fields.MAX_ARRIVALS) as text:
-            table = TableReader(text, self._is_time_heading)
+            table = read_table(text, self._is_time_heading)
             time_index = self._time_column(table)
-            heading = table.headings[time_index]
+            heading, first = table.headings[time_index], table.first_row[time_index]
             unit = self.unit or unit_in(heading)
-            stamps = stamps_like(table.top[0][time_index], unit, self.date_order)
+            stamps = stamps_like(first, unit, self.date_order)
             details = _Details(self, table)
             used = {time_index, *details.indices}
-            # The columns that may hold counts, unless the user has said what a row stands for.
-            unused = [i for i in range(len(table.headings)) if i not in used]
-            unused = unused if self.count_column is None else []
-            refuse_count_headings(table, unused)
-            for columns in table.columns(used, _ROWS_AT_ONCE):
+            may_be_spaced = self._may_be_spaced(table, time_index)
+            for columns in table.columns(used):
+                if may_be_spaced:
+                    _refuse_spaces(columns[time_index])
                 stamps.add(columns[time_index])
                 details.add(columns)
             times = stamps.finish(None if self.origin is None else str(self.origin))
             kept, lengths, counts = details.finish()
+            if self.count_column is None:
+                refuse_counts(table, used, times[kept])
             if counts is None:
-                refuse_periodic_numbers(table, unused, times[kept])
                 times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
                 if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
                     raise ValidationError(
-                        f"times such as {table.top[0][time_index]} have lost their last digits, as "
-                        "in a spreadsheet; export the log again, or set scatter to false"
+                        f"times such as {first} have lost their last digits, as in "
+                        "a spreadsheet; export the log again, or set scatter to false"
                     )
             else:
                 counted = table.headings[details.index_of("count")]
@@ -137,23 +140,30 @@ class ArrivalFile:
             return False
         return bool(found & _TIME_WORDS) and found <= _TIME_WORDS | _HARMLESS_WORDS
 
+    def _may_be_spaced(self, table: TableReader, time_index: int) -> bool:
+        """Whether a row such as `5 100` might be two cells as well as one number."""
+        heading, first = table.headings[time_index], table.first_row[time_index]
+        is_one_heading = " " not in heading or isinstance(self.column, str)
+        is_alone = first == "".join(table.first_row) and not is_date(first)
+        return is_alone and not (is_one_heading and self._is_time_heading(heading))
+
     def _time_column(self, table: TableReader) -> int:
         if self.column is not None:
             return _find(table, "column", self.column)
         named = [i for i, heading in enumerate(table.headings) if self._is_time_heading(heading)]
-        dates = [index for index, cell in enumerate(table.top[0]) if is_date(cell)]
+        dates = [index for index, cell in enumerate(table.first_row) if is_date(cell)]
         # Beside a date, a number called "time" may be a latency.
         found = named if set(named) & set(dates) else named + dates
-        found = found or [index for index, cell in enumerate(table.top[0]) if cell]
+        found = found or [index for index, cell in enumerate(table.first_row) if cell]
         if len(found) != 1:
-            choices = reprlib.repr(table.headings if any(table.headings) else table.top[0])
+            choices = reprlib.repr(table.headings if any(table.headings) else table.first_row)
             raise ValidationError(
                 f"line {table.first_line}: cannot tell which of {choices} is the arrival time; "
                 "set column to its heading, or to its number counted from 1"
             )
         # Python's logging writes 09:30:00,250, which splits into a time and its milliseconds.
         split = r":\d\d\n\d{3} " if any(table.headings) else r":\d\d\n\d{3}\b"
-        if re.search(split, "\n".join(pair := table.top[0][found[0] :][:2])):
+        if re.search(split, "\n".join(pair := table.first_row[found[0] :][:2])):
             raise ValidationError(
                 f"line {table.first_line}: {reprlib.repr(pair[1])} may start with the time's "
                 "milliseconds; write them after a point, or set column if it does not"
@@ -165,6 +175,13 @@ class ArrivalFile:
         return found[0]
 
 
+def _refuse_spaces(column: Column) -> None:
+    column.require(
+        [not re.search(r"\d +\d", cell) for cell in column.cells],
+        "commas between cells or, if a space sets off thousands, a heading that column is set to",
+    )
+
+
 def _is_same(heading: str, other: str) -> bool:
     """Whatever the case and punctuation. "INPUTTOKENS" no longer shows where its words part."""
     return words(heading).replace(" ", "") == words(other).replace(" ", "")
@@ -173,10 +190,12 @@ def _is_same(heading: str, other: str) -> bool:
 def _find(table: TableReader, key: str, column: str | int) -> int:
     if isinstance(column, int):
         return fields.as_count(column, key, 1, len(table.headings)) - 1
-    found = [index for index, each in enumerate(table.headings) if each == column]
-    found = found or [i for i, each in enumerate(table.headings) if _is_same(each, column)]
+    is_at_top = any(_is_same(each, column) for each in table.headings)
+    headings = table.headings if is_at_top else table.all_headings()
+    found = [index for index, each in enumerate(headings) if each == column]
+    found = found or [index for index, each in enumerate(headings) if _is_same(each, column)]
     if not found:
-        hint = fields.nearest(column, table.headings)
+        hint = fields.nearest(column, headings)
         raise ValidationError(f"{key}: there is no heading {column!r}; {hint}")
     if len(found) > 1:
         raise ValidationError(f"{key}: several columns are headed {column!r}; give its number")

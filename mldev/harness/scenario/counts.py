@@ -17,7 +17,7 @@ _COUNTS = re.compile(
     r"|\b(qps|rps|(req|request|op|call|query) per s(ec|econd)?)\b"
 )
 _NOT_COUNTS = re.compile(r"\b(latency|elapsed|duration)\b|\b(id|seq|index|frame|status|code|port)$")
-_NUMBER = re.compile(r"\d+([\s.,'\u2019]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"\d+([\s.,'\u2019]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+| ?[kKM])?")
 # How a heading says that it is a rate, by the seconds for which it counts. The first match holds.
 _RATES = {
     60: re.compile(r"\b([qrt]pm|per min(ute)?)\b"),
@@ -35,24 +35,26 @@ _ADVICE = (
 )
 
 
-def refuse_count_headings(table: TableReader, unused: list[int]) -> None:
-    for heading in (table.headings[index] for index in unused):
+def refuse_counts(table: TableReader, used: set[int], times: Array) -> None:
+    """Refuse a log in which a column that is not `used` may say how many ops a row stands for."""
+    unused = {index: each for index, each in enumerate(table.headings) if index not in used}
+    for heading in unused.values():
         if _COUNTS.search(words(heading)):
             raise ValidationError(f"{heading!r} looks like a count of requests; {_ADVICE}")
-
-
-def refuse_periodic_numbers(table: TableReader, unused: list[int], times: Array) -> None:
-    """Whatever its heading, a number for each period may be a count."""
-    if not _is_periodic(times[:_ROWS_TO_JUDGE_BY]):
+    suspects = [index for index, heading in unused.items() if not _is_duration_or_label(heading)]
+    if not suspects or not _is_periodic(times[:_ROWS_TO_JUDGE_BY]):
         return
-    for index in unused:
-        heading = table.headings[index]
-        if _may_count(heading, [row[index] for row in table.top]):
-            name = repr(heading) if heading else f"column {index + 1}"
-            raise ValidationError(
-                f"the rows are evenly spaced or on whole minutes, so {name} may be a count of "
-                f"requests; {_ADVICE}"
-            )
+    # Whatever its heading, a number for each period may be a count. It may come late in the file.
+    rows = 0
+    for columns in table.columns(suspects):
+        for index, (_, cells) in columns.items():
+            if _may_count(cells, rows):
+                name = repr(unused[index]) if unused[index] else f"column {index + 1}"
+                raise ValidationError(
+                    f"the rows are evenly spaced or on whole minutes, so {name} may be a count of "
+                    f"requests; {_ADVICE}"
+                )
+        rows += len(cells)
 
 
 def _is_periodic(times: Array) -> bool:
@@ -68,11 +70,13 @@ def _is_periodic(times: Array) -> bool:
     return bool(period >= _SHORTEST_PERIOD and even >= max(2, 0.7 * gaps.size))
 
 
-def _may_count(heading: str, cells: list[str]) -> bool:
-    """Text, durations, labels, row numbers and a column of ones are no counts."""
-    if unit_in(heading) in ("s", "ms", "us", "ns") or _NOT_COUNTS.search(words(heading)):
-        return False
-    row_numbers = [list(map(str, range(first, first + len(cells)))) for first in (0, 1)]
+def _is_duration_or_label(heading: str) -> bool:
+    return unit_in(heading) in ("s", "ms", "us", "ns") or bool(_NOT_COUNTS.search(words(heading)))
+
+
+def _may_count(cells: list[str], rows_before: int) -> bool:
+    """Text, row numbers and a column of ones are no counts."""
+    row_numbers = (list(map(str, range(n, n + len(cells)))) for n in (rows_before, rows_before + 1))
     return any(map(_NUMBER.fullmatch, set(cells) - {"1"})) and cells not in row_numbers
 
 

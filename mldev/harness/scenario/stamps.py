@@ -21,7 +21,7 @@ _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # After the date: the hour, the rest of the time, AM or PM, and a UTC offset or a zone's name.
 _SPELLED = re.compile(
     r"(.{0,40}?)(?:^|[\sT:,_-])(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?([AP]M)?\s?"
-    r"(?:(?:UTC|GMT)?([-+]\d\d(?::?\d\d)?)(?: [A-Z]{3,5})?|([A-Z]{1,5}))?\]?( \d{4})?"
+    r"(?:(?:UTC|GMT)?([-+]\d\d(?::?\d\d)?)(?: [A-Z]{3,5})?|([A-Z]{1,5}))?\]?( (?:19|20)\d\d)?"
 )
 _SPREADSHEET_DAYS = 25_569, 73_051  # 1970 to 2100
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
@@ -279,9 +279,6 @@ def _days_from_first(dates: Column, orders: Iterable[str]) -> tuple[int, ...]:
             errors.append(error)
     if not readings:
         raise max(errors, key=lambda error: int(re.findall(r"\d+", str(error))[0]))
-    # Nobody who writes dates with points puts the month first.
-    if "." in dates.cells[0] and "dmy" in readings:
-        readings.pop("mdy", None)
     if len(set(readings.values())) > 1:
         raise ValidationError(
             f"dates such as {dates.cells[0]} and {dates.cells[-1]} can be read in several orders; "
@@ -297,9 +294,10 @@ def _as_date(text: str, order: str) -> datetime.date:
         return datetime.date(parts["y"] % 100 + 2000, parts["m"], parts["d"])
     from dateutil import parser
 
-    # It fills in what a date lacks, so two defaults show whether anything was lacking.
-    defaults = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
-    date, again = (parser.parse(text, default=each, ignoretz=True).date() for each in defaults)
-    if date != again:
-        raise ValueError("part of a date")
-    return date
+    # It fills in what a text lacks, so two defaults show which parts were there. It takes a number
+    # beside the date, such as a count, for an hour.
+    defaults = datetime.datetime(2000, 1, 1, 0), datetime.datetime(2004, 3, 3, 1)
+    one, other = (parser.parse(text, default=each, ignoretz=True) for each in defaults)
+    if one.date() != other.date() or one.hour == other.hour:
+        raise ValueError("less or more than a date")
+    return one.date()

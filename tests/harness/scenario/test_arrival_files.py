@@ -90,6 +90,7 @@ def test_options(tmp_path):
         ("May 17 09:30:03\n", "line 1: expected a whole date"),
         ("17/05/2024 09:30\n05/18/2024 09:30\n", "line 2: expected a whole date, with one order"),
         ("01/02/2024 09:30\n02/02/2024 09:30\n", "set date_order to 'dmy' or 'mdy'"),
+        ("01.02.2024 09:30\n02.02.2024 09:30\n", "set date_order to 'dmy' or 'mdy'"),
         ("24/05/17 09:30\n24/05/18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
         ("24.05.17 09:30\n24.05.18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
         ("17 May 2024 09:30\n17 May 2026 09:30\n", "line 2: expected a time within 366 days"),
@@ -103,6 +104,12 @@ def test_options(tmp_path):
         ('ts,text\n0.5,"a\nb"\nsoon,c\n', "line 4: expected a number"),
         ('{"ts": 0.5}\n{"ts": 1', "line 2: expected one JSON object"),
         ('{"ts": 0.5}\n{"ts": null}', "line 2: expected a number"),
+        ('{"ts": 0.5}\n{"ts": 1}, {"ts": 2}', "line 2: expected one JSON object"),
+        ('{"ts": 0.5}\n{"ts": 1\n"a": 2}', "line 2: expected one JSON object"),
+        ('{"ts": 0.5}\n7', "line 2: expected one JSON object"),
+        pytest.param('{"ts": 0.5}\n\n' * 5000 + "{", "line 10001: expected one JSON", id="late"),
+        pytest.param('{"ts": 0.5}' + "\n" * 9000 + "{}", "line 9001: expected a number", id="gap"),
+        pytest.param('{"ts": 0.5}\n{"a":' + "[" * 10**5, "line 2: expected one JSON", id="deep"),
         ('[{"ts": 0.5}]', "line 1: expected one JSON object"),
         pytest.param("ts" + ",a" * 5000 + "\n0.5", "above the limit of 4,096", id="wide"),
         ("0.5\n1e999999\n", "line 2: expected a number"),
@@ -132,6 +139,38 @@ def test_options(tmp_path):
 def test_a_doubtful_file_is_refused_by_line(tmp_path, text, message):
     with pytest.raises(ValidationError, match=re.escape(message)):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("header", ["", "Requests\n", "time tokens\n", "time ms\n", "# t n\n"])
+@pytest.mark.parametrize(
+    "rows", ["5 100\n6 200", "5 100.5\n6 200.5", "5\n" * 5000 + "6 200"], ids=len
+)
+@pytest.mark.parametrize("column", [None, 1])
+def test_cells_with_spaces_between_them_are_not_one_number(tmp_path, header, rows, column):
+    with pytest.raises(ValidationError, match=r"commas between cells .* column is set to, got"):
+        read(tmp_path, header + rows, unit="ms", column=column)
+
+
+def test_a_space_sets_off_thousands_where_it_cannot_part_cells(tmp_path):
+    assert read(tmp_path, "time_s\n5 100\n6 200") == [0, 1100]
+    assert read(tmp_path, "Time (s)\n5 100\n6 200", column="Time (s)") == [0, 1100]
+    assert read(tmp_path, "a;5 100\nb;6 200", column=2, unit="s") == [0, 1100]
+    assert read(tmp_path, "5\N{NO-BREAK SPACE}100\n6\N{NO-BREAK SPACE}200", unit="s") == [0, 1100]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "2024-05-17 09:3{}:00 1200",
+        "2024-05-17 09:3{}:00 2000",
+        "17/05/2024 09:3{} 1950",
+        "May 17 09:3{}:00 1200",
+        "   12 17/May/2024:09:3{}",
+    ],
+)
+def test_a_count_beside_a_date_is_no_part_of_it(tmp_path, row):
+    with pytest.raises(ValidationError, match="line 1: expected (a whole date|commas between)"):
+        read(tmp_path, "\n".join(map(row.format, range(3))))
 
 
 def test_an_unknown_column_and_a_late_origin(tmp_path):
@@ -175,7 +214,6 @@ def test_dates_that_could_be_read_two_ways(tmp_path):
     text = "01/02/2024 23:59\n02/02/2024 0:00\n"
     assert read(tmp_path, text, date_order="dmy") == [0, 60]
     assert read(tmp_path, text, date_order="mdy") == [0, 30 * 86_400 + 60]
-    assert read(tmp_path, text.replace("/", ".")) == [0, 60]
     assert read(tmp_path, text, date_order="dmy", origin="2024-02-01T23:00") == [3540, 3600]
     # Within one day the order makes no difference.
     assert read(tmp_path, "01/02/2024 9:30\n01/02/2024 9:31\n") == [0, 60]
@@ -196,6 +234,7 @@ def test_counts_as_metrics_systems_head_them_need_their_key(tmp_path, heading):
     [
         "time,served\n2024-05-17 09:30,1200\n2024-05-17 09:31,1350",
         "time_min,n_req\n0,7\n1,9\n6,2\n18,40\n21,3",
+        "time_min,served\n0,1.20 K\n1,1.35 K",
         "time_s,Anfragen\n0,100\n1,100\n2,100",
         "time,load\n0.002,12.5\n15.001,13.25\n30.004,9\n45,11\n90.003,8",
         "time_s,pod,y\n0,a,5\n10,a,6\n20,a,4\n30,a,9\n0,b,7\n20,b,3\n30,b,1",
@@ -207,6 +246,26 @@ def test_a_number_for_each_period_needs_its_key_under_any_heading(tmp_path, text
     with pytest.raises(ValidationError, match=r"evenly spaced .*, so .* set count_column"):
         read(tmp_path, text)
     assert len(read(tmp_path, text, count_column=False)) >= text.count("\n")
+
+
+@pytest.mark.parametrize("early", ["", "1", "n/a", "{}"], ids=["empty", "one", "text", "index"])
+@pytest.mark.parametrize("rows", [60, 5000])
+def test_counts_are_seen_however_late_they_start(tmp_path, early, rows):
+    text = "\n".join(["time_min,served", *(f"{n},{early.format(n)}" for n in range(rows))])
+    assert len(read(tmp_path, text)) == rows
+    with pytest.raises(ValidationError, match="'served' may be a count of requests; set count_c"):
+        read(tmp_path, f"{text}\n{rows},12000")
+
+
+@pytest.mark.parametrize("key", ["count", "served"])
+def test_a_key_that_only_later_objects_have_is_a_heading(tmp_path, key):
+    rows = [{"time_min": n} | ({key: 7} if n >= 5000 else {}) for n in range(5003)]
+    text = "\n".join(map(json.dumps, rows))
+    with pytest.raises(ValidationError, match=f"'{key}' .* a count of requests; set count_column"):
+        read(tmp_path, text)
+    with pytest.raises(ValidationError, match="line 1: expected a whole count"):
+        read(tmp_path, text, count_column=key)
+    assert len(read(tmp_path, text, count_column=key, where={key: 7})) == 21
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3, 1, 3, 100])
