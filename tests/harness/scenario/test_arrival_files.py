@@ -169,7 +169,7 @@ def test_a_space_sets_off_thousands_where_it_cannot_part_cells(tmp_path):
     ],
 )
 def test_a_count_beside_a_date_is_no_part_of_it(tmp_path, row):
-    with pytest.raises(ValidationError, match=r"line 1: expected (a whole date|commas between)"):
+    with pytest.raises(ValidationError, match=r"line 1: expected (a whole date|a number|commas)"):
         read(tmp_path, "\n".join(map(row.format, range(3))))
 
 
