@@ -43,6 +43,7 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _MAX_LINE = 8 << 20
 _MAX_COLUMNS = 4096
 _BLOCK = 4096  # Rows.
+_JSON_BLOCK = 512  # More objects would not stay in the cache.
 _TOP = 50  # The rows among which the header is looked for.
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
@@ -195,7 +196,7 @@ class _JsonLines(TableReader):
         self.first_line = lines[0]
         self.first_row = [str(rows[0].get(key, "")).strip() for key in self.headings]
 
-    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
+    def columns(self, indices: Iterable[int], size: int = _JSON_BLOCK) -> Iterator[Columns]:
         keys = {index: self.headings[index] for index in indices}
         for lines, rows in self._blocks(size):
             yield {
@@ -204,7 +205,7 @@ class _JsonLines(TableReader):
             }
 
     def all_headings(self) -> list[str]:
-        deque(self._blocks(_BLOCK), 0)
+        deque(self._blocks(_JSON_BLOCK), 0)
         return self.headings
 
     def _blocks(self, size: int) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
