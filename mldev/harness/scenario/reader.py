@@ -1,14 +1,18 @@
-"""Reading a scenario file. The classes check the values, and this adds each one's place."""
+"""Reading a scenario file. cattrs walks its tables, and their classes check the values."""
 
+import functools
 import inspect
 import os
 import re
+import reprlib
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NewType, NoReturn, NotRequired, TypedDict, is_typeddict
 
 import attrs
+import cattrs
+from cattrs.gen.typeddicts import make_dict_structure_fn
 
 from mldev import faults
 from mldev.arguments import NOT_A_KEY
@@ -16,35 +20,45 @@ from mldev.errors import ValidationError
 from mldev.files.tables import open_text
 from mldev.harness.scenario import fields
 from mldev.harness.scenario.arrival_files import ArrivalFile
-from mldev.harness.scenario.arrivals import ClosedLoop, Constant, OnOff, Poisson, Replay
-from mldev.harness.scenario.fields import join, placed
+from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Constant, OnOff, Poisson, Replay
 from mldev.harness.scenario.settings import apply_settings
-from mldev.harness.scenario.specs import (
-    VERSION,
-    DeviceSpec,
-    ModelSpec,
-    Scenario,
-    Slo,
-    Stream,
-)
-from mldev.timing import Linear, Roofline, Table
+from mldev.harness.scenario.specs import VERSION, DeviceSpec, ModelSpec, Scenario, Slo, Stream
+from mldev.timing import Linear, Roofline, Table, TimingModel
 
 BUILT_IN = Path(__file__).with_name("built_in.toml")
 
-# A reader takes a value and its place in the file.
-_Reader: TypeAlias = Callable[[Any, str], Any]
+_Paths = NewType("_Paths", list[Path])
+_ByBatches = NewType("_ByBatches", dict[int, Any])
 
-_ARRIVALS = {
-    "constant": Constant,
-    "poisson": Poisson,
-    "onoff": OnOff,
-    "closed": ClosedLoop,
-    "replay": Replay,
+_FAULTS = faults.Fail, faults.Hang, faults.Delay, faults.Corrupt, faults.Crash
+# What the key `kind` chooses among.
+_KINDS: dict[Any, dict[str, Any]] = {
+    Arrivals: {
+        "constant": Constant,
+        "poisson": Poisson,
+        "onoff": OnOff,
+        "closed": ClosedLoop,
+        "replay": Replay,
+    },
+    TimingModel: {"linear": Linear, "table": Table, "roofline": Roofline},
+    faults.Fault: {kind.__name__.lower(): kind for kind in _FAULTS},
 }
-_TIMINGS = {"linear": Linear, "table": Table, "roofline": Roofline}
-_FAULTS = {
-    kind.__name__.lower(): kind
-    for kind in (faults.Fail, faults.Hang, faults.Delay, faults.Corrupt, faults.Crash)
+# What reads a table of these kinds from a file, if it has no `times` of its own.
+_FROM_FILE: dict[Any, Any] = {Table: Table.load, Replay: ArrivalFile}
+_LISTS = {
+    "models": tuple[ModelSpec, ...],
+    "streams": tuple[Stream, ...],
+    "faults": tuple[faults.Fault, ...],
+}
+_TIMINGS = dict.fromkeys(("timing", "transfer_in", "transfer_out"), TimingModel)
+# The keys that need structuring. Any other goes to its class as it is, so "2" is never taken for 2.
+_TYPES: dict[Any, dict[str, Any]] = {
+    Scenario: {"device": DeviceSpec, **_LISTS},
+    DeviceSpec: _TIMINGS,
+    ModelSpec: {"source": Path, "inputs": _Paths, **_TIMINGS},
+    Stream: {"arrivals": Arrivals, "slo": Slo},
+    Table: {"times": _ByBatches, "spread": _ByBatches},
+    **{make: {"path": Path} for make in _FROM_FILE.values()},
 }
 
 
@@ -62,7 +76,7 @@ def read_scenario(
     """
     with open_text(path, fields.MAX_FILE_BYTES) as text:
         table = {"name": Path(path).stem} | _parse(text.read()) | overrides
-        keys = _File(Path(path).parent).scenario_keys(table)
+        keys = _scenario_keys(table, Path(path).parent.absolute())
     keys = apply_settings(keys, settings or {}) | {key: keys[key] for key in overrides}
     try:
         return Scenario(**keys)
@@ -92,116 +106,93 @@ def as_scenario(scenario: Scenario | str | os.PathLike[str]) -> Scenario:
     return read_scenario(scenario)
 
 
-def _as_table(value: Any, place: str) -> dict[str, Any]:
+def _scenario_keys(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """All the keywords of a `Scenario`, which cannot be made until settings have applied."""
+    for key in _LISTS:
+        if not isinstance(table.get(key, []), list):
+            raise fields.expected(key, f"a list; head each one with [[{key}]]", table[key])
+    try:
+        keys: dict[str, Any] = _converter(folder).structure(table, _keys_of(Scenario))
+    except cattrs.BaseValidationError as errors:
+        _raise_first(errors, table, "")
+    return {field.name: field.default for field in attrs.fields(Scenario)} | keys
+
+
+@functools.lru_cache(16)
+def _converter(folder: Path) -> cattrs.Converter:
+    converter = cattrs.Converter()
+    strict = functools.partial(make_dict_structure_fn, _cattrs_forbid_extra_keys=True)
+    converter.register_structure_hook_factory(is_typeddict, lambda keys: strict(keys, converter))
+
+    def build(value: Any, make: Any) -> Any:
+        table = _as_table(value)
+        if make in _KINDS:
+            make = _pop_kind(table, _KINDS[make])
+            make = make if "times" in table else _FROM_FILE.get(make, make)
+        return make(**converter.structure(table, _keys_of(make)))
+
+    def path(value: Any, _: object = None) -> Path:
+        if not isinstance(value, str) or "\0" in value:
+            raise ValidationError(f"expected a path, got {reprlib.repr(value)}")
+        if not os.path.isfile(folder / value):
+            raise ValidationError(f"there is no file {folder / value}")
+        return folder / value
+
+    def paths(value: Any, _: object) -> list[Path]:
+        return list(map(path, value if isinstance(value, list) else [value]))
+
+    hooks = dict.fromkeys((DeviceSpec, ModelSpec, Stream, Slo, *_KINDS), build)
+    for kind, hook in (hooks | {Path: path, _Paths: paths, _ByBatches: _by_batches}).items():
+        converter.register_structure_hook(kind, hook)
+    return converter
+
+
+@functools.cache
+def _keys_of(make: Any) -> Any:
+    """A `TypedDict` of the keywords that a file may give to `make`."""
+    keys = {}
+    for name, parameter in inspect.signature(make).parameters.items():
+        if not attrs.has(make) or attrs.fields_dict(make)[name].metadata != NOT_A_KEY:
+            kind = _TYPES.get(make, {}).get(name, Any)
+            keys[name] = kind if parameter.default is parameter.empty else NotRequired[kind]
+    return TypedDict("Keys", keys)  # type: ignore[operator]
+
+
+def _as_table(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise fields.expected(place, "a table such as { key = value }", value)
-    return value
+        raise ValidationError(
+            f"expected a table such as {{ key = value }}, got {reprlib.repr(value)}"
+        )
+    return dict(value)
 
 
-def _keywords(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
-    """All of `make`'s keywords: a table's keys, some passed through readers, and the defaults."""
-    table, parameters = _as_table(value, place), dict(inspect.signature(make).parameters)
-    for field in attrs.fields(make) if isinstance(make, type) else ():
-        if field.metadata == NOT_A_KEY:
-            del parameters[field.name]
-    for key in table:
-        if key not in parameters:
-            hint = fields.nearest(key, parameters)
-            raise ValidationError(f"{join(place, key[:100])}: unknown key; {hint}")
-    for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in table:
-            raise ValidationError(f"{join(place, key)}: this key is missing")
-    nested = {
-        key: read(table[key], join(place, key)) for key, read in readers.items() if key in table
-    }
-    return {key: parameter.default for key, parameter in parameters.items()} | table | nested
-
-
-def _build(make: Callable[..., Any], value: Any, place: str, **readers: _Reader) -> Any:
-    keywords = _keywords(make, value, place, **readers)
-    with placed(place):
-        return make(**keywords)
-
-
-def _split_kind(kinds: Mapping[str, Any], value: Any, place: str) -> tuple[Any, dict[str, Any]]:
-    table = dict(_as_table(value, place))
+def _pop_kind(table: dict[str, Any], kinds: dict[str, Any]) -> Any:
     if "kind" not in table:
-        raise ValidationError(f"{place}.kind: this key is missing; {fields.nearest('', kinds)}")
-    kind = str(table.pop("kind"))
-    if kind.lower() not in kinds:
-        hint = fields.nearest(kind, kinds)
-        raise ValidationError(f"{place}.kind: unknown kind {kind[:100]!r}; {hint}")
-    return kinds[kind.lower()], table
+        raise ValidationError(f"kind: this key is missing; {fields.nearest('', kinds)}")
+    if (kind := str(table.pop("kind"))).lower() not in kinds:
+        raise ValidationError(f"kind: unknown kind {kind[:100]!r}; {fields.nearest(kind, kinds)}")
+    return kinds[kind.lower()]
 
 
-def _each(read: _Reader) -> _Reader:
-    def read_all(values: Any, place: str) -> tuple[Any, ...]:
-        if not isinstance(values, list):
-            raise fields.expected(place, f"a list; head each one with [[{place}]]", values)
-        return tuple(read(value, f"{place}[{index}]") for index, value in enumerate(values))
-
-    return read_all
-
-
-def _by_batches(value: Any, place: str) -> dict[Any, Any]:
+def _by_batches(value: Any, _: object) -> dict[Any, Any]:
     """TOML's keys are text. Those that are not numbers are left for `Table` to refuse."""
-    rows = _as_table(value, place).items()
+    rows = _as_table(value).items()
     return {int(key) if key.isdecimal() and len(key) < 20 else key: row for key, row in rows}
 
 
-def _fault(value: Any, place: str) -> Any:
-    return _build(*_split_kind(_FAULTS, value, place), place)
-
-
-class _File:
-    """The readers that need to know the folder, against which paths are resolved."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-
-    def scenario_keys(self, table: dict[str, Any]) -> Any:
-        return _keywords(
-            Scenario,
-            table,
-            "",
-            device=lambda value, place: _build(DeviceSpec, value, place, timing=self._timing),
-            models=_each(self._model),
-            streams=_each(self._stream),
-            faults=_each(_fault),
-        )
-
-    def _model(self, value: Any, place: str) -> Any:
-        timings = dict.fromkeys(("timing", "transfer_in", "transfer_out"), self._timing)
-        return _build(ModelSpec, value, place, source=self._path, inputs=self._inputs, **timings)
-
-    def _stream(self, value: Any, place: str) -> Any:
-        return _build(
-            Stream,
-            value,
-            place,
-            arrivals=self._arrivals,
-            slo=lambda value, place: _build(Slo, value, place),
-        )
-
-    def _timing(self, value: Any, place: str) -> Any:
-        kind, table = _split_kind(_TIMINGS, value, place)
-        if kind is Table and "times" not in table:
-            return _build(Table.load, table, place, path=self._path)
-        return _build(kind, table, place, times=_by_batches, spread=_by_batches)
-
-    def _arrivals(self, value: Any, place: str) -> Any:
-        kind, table = _split_kind(_ARRIVALS, value, place)
-        if kind is Replay and "times" not in table:
-            return _build(ArrivalFile, table, place, path=self._path)
-        return _build(kind, table, place)
-
-    def _inputs(self, value: Any, place: str) -> list[Path]:
-        return [self._path(name, place) for name in (value if isinstance(value, list) else [value])]
-
-    def _path(self, value: Any, place: str) -> Path:
-        if not isinstance(value, str) or "\0" in value:
-            raise fields.expected(place, "a path", value)
-        path = self._folder / value
-        if not os.path.isfile(path):
-            raise ValidationError(f"{place}: there is no file {path}")
-        return path
+def _raise_first(error: Exception, value: Any, place: str) -> NoReturn:
+    """An unknown key goes before the others, since it may be a missing one misspelled."""
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        key = next(key for key in value if key in error.extra_fields)
+        hint = fields.nearest(key, error.cl.__annotations__)
+        raise ValidationError(f"{fields.join(place, key[:100])}: unknown key; {hint}") from None
+    if isinstance(error, cattrs.ClassValidationError | cattrs.IterableValidationError):
+        of_keys, of_table = error.group_exceptions()
+        for each in of_table:
+            _raise_first(each, value, place)
+        each, note = of_keys[0]
+        if isinstance(note, cattrs.AttributeValidationNote):
+            _raise_first(each, value.get(note.name), fields.join(place, note.name))
+        _raise_first(each, value[note.index], f"{place}[{note.index}]")
+    with fields.placed(place):
+        raise ValidationError("this key is missing") if isinstance(error, KeyError) else error
