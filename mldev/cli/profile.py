@@ -1,9 +1,9 @@
 """`mldev profile`."""
 
-import statistics
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from mldev.cli.destinations import check_writable, claim
@@ -98,7 +98,8 @@ def profile(
 
 
 def _row(table: Table, count: int) -> list[object]:
-    mean = table.times[count]
-    percentiles = statistics.quantiles(table.spread[count], n=100, method="inclusive")
-    times = (mean, percentiles[49], percentiles[98])
+    mean, usual, stalls = table.times[count], table.spread[count], table.stalls.get(count, ())
+    added, chances = np.array([(0, 1 - sum(stall.chance for stall in stalls)), *stalls]).T
+    runs, weights = np.add.outer(added, usual).ravel(), chances.repeat(len(usual))
+    times = (mean, *np.quantile(runs, [0.5, 0.99], weights=weights, method="inverted_cdf"))
     return [count, *map(format_seconds, times), format_rate(count / mean)]

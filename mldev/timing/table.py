@@ -1,6 +1,7 @@
 """The timing model that interpolates measured times, and its stored form."""
 
 import bisect
+import contextlib
 import functools
 import io
 import itertools
@@ -21,6 +22,7 @@ from mldev.errors import ValidationError
 from mldev.files.outputs import atomic_write
 from mldev.files.tables import open_text
 from mldev.timing.base import BuiltinTimingModel, ModelTraits
+from mldev.timing.stalls import Stall, lost_seconds, separate
 from mldev.timing.table_csv import read_samples
 
 FORMAT = "mldev-timing-table"
@@ -28,8 +30,11 @@ VERSION = 1
 MAX_FILE_BYTES = 8 << 20
 MAX_BATCHES = 2**31
 MAX_SPREAD = 200
+# Fewer would average a rare long stall away, and a short model wakes its host very often.
+MAX_HOST = 4096
 
 _ADDITIONS = ("jitter", "switch", "per_unit")
+_OPTIONAL_IN_ROW = {"spread", "stalls"}
 _OPTIONAL = {"concurrent", "sequence", "host", *_ADDITIONS}
 
 
@@ -71,6 +76,20 @@ def _as_spread(spread: Mapping[int, Iterable[float]]) -> dict[int, tuple[float, 
     return {batches: samples for batches, samples in rows if any(samples)}
 
 
+def _as_stalls(stalls: Mapping[int, Any]) -> dict[int, tuple[Stall, ...]]:
+    rows = ((n, _as_pairs(pairs, f"stalls[{n}]")) for n, pairs in _by_batches(stalls, "stalls"))
+    return {batches: pairs for batches, pairs in rows if pairs}
+
+
+def _as_pairs(pairs: Any, field: str) -> tuple[Stall, ...]:
+    what = "pairs of seconds and a chance, with chances that add up to at most 1"
+    with contextlib.suppress(TypeError, ValueError):
+        stalls = [Stall(as_seconds(s, field), as_number(c, field, what, 0, 1)) for s, c in pairs]
+        if math.fsum(stall.chance for stall in stalls) <= 1:
+            return tuple(stalls)
+    raise ValidationError(f"{field}: expected {what}, got {reprlib.repr(pairs)}")
+
+
 def _as_sequence(shares: Any) -> tuple[float, ...]:
     if not isinstance(shares, Iterable):
         raise ValidationError(f"sequence: expected a list, got {reprlib.repr(shares)}")
@@ -78,7 +97,7 @@ def _as_sequence(shares: Any) -> tuple[float, ...]:
 
 
 def _as_host(seconds: Any) -> tuple[float, ...]:
-    return tuple(_condense(sorted(_as_samples(seconds, "host"))))
+    return tuple(_condense(sorted(_as_samples(seconds, "host")), MAX_HOST))
 
 
 def _is_bool(_: object, field: "attrs.Attribute[bool]", value: object) -> None:
@@ -86,11 +105,11 @@ def _is_bool(_: object, field: "attrs.Attribute[bool]", value: object) -> None:
         raise ValidationError(f"{field.name}: expected true or false, got {reprlib.repr(value)}")
 
 
-def _condense(ordered: list[float]) -> list[float]:
+def _condense(ordered: list[float], most: int) -> list[float]:
     """The means of equal slices, which keep the weight of the slow tail as percentiles do not."""
-    if len(ordered) <= MAX_SPREAD:
+    if len(ordered) <= most:
         return ordered
-    edges = [len(ordered) * index // MAX_SPREAD for index in range(MAX_SPREAD + 1)]
+    edges = [len(ordered) * index // most for index in range(most + 1)]
     return [statistics.fmean(ordered[start:end]) for start, end in itertools.pairwise(edges)]
 
 
@@ -101,6 +120,8 @@ class Table(BuiltinTimingModel):
     `spread` holds equally likely times for some batch counts. Each run draws from those of the
     nearest count, scaled to its own mean. Slow runs come in spells, so `sequence` may say how far
     up its spread each measured run was, from 0 to 1, and the draws then follow it.
+    `stalls` holds what is too rare for a count's spread: pairs of the seconds that are added to a
+    draw, and the chance of that. The mean includes them.
     `host` holds equally likely times by which the host wakes late to send an op. Only the
     harness's virtual clock uses them. `about` says what was measured, and where.
     `concurrent=False` marks the times of a function whose calls cannot overlap. `path` is the
@@ -110,6 +131,9 @@ class Table(BuiltinTimingModel):
     times: dict[int, float] = attrs.field(converter=_as_times, hash=False)
     spread: dict[int, tuple[float, ...]] = attrs.field(
         factory=dict, converter=_as_spread, kw_only=True, hash=False, repr=False
+    )
+    stalls: dict[int, tuple[Stall, ...]] = attrs.field(
+        factory=dict, converter=_as_stalls, kw_only=True, hash=False, repr=False
     )
     sequence: tuple[float, ...] = attrs.field(
         default=(), converter=_as_sequence, kw_only=True, repr=False
@@ -122,17 +146,28 @@ class Table(BuiltinTimingModel):
     )
 
     @classmethod
-    def from_samples(cls, samples: Mapping[int, Sequence[float]], **options: Any) -> Self:
-        """Make a table, with its spread, from the seconds of many runs at each batch count."""
+    def from_samples(
+        cls, samples: Mapping[int, Sequence[float]], *, share_stalls: bool = False, **options: Any
+    ) -> Self:
+        """Make a table, with its spread, from the seconds of many runs at each batch count.
+
+        `share_stalls` takes rare, very slow runs for the host's stalls, which any count may meet.
+        """
+        usual = {
+            batches: sorted(_as_samples(runs, f"samples[{batches}]"))
+            for batches, runs in _by_batches(samples, "samples")
+        }
+        stalls: dict[int, list[Stall]] = {}
+        if share_stalls:
+            usual, stalls = separate(usual)
         times, spread = {}, {}
-        for batches, runs in _by_batches(samples, "samples"):
-            ordered = sorted(_as_samples(runs, f"samples[{batches}]"))
+        for batches, ordered in usual.items():
             if not ordered:
                 raise ValidationError(f"samples[{batches}]: expected seconds, got none")
-            times[batches] = statistics.fmean(ordered)
+            times[batches] = statistics.fmean(ordered) + lost_seconds(stalls.get(batches, ()))
             if len(ordered) > 1:
-                spread[batches] = _condense(ordered)
-        return cls(times, spread=spread, **options)
+                spread[batches] = _condense(ordered, MAX_SPREAD)
+        return cls(times, spread=spread, stalls=stalls, **options)
 
     @classmethod
     def load(
@@ -162,7 +197,7 @@ class Table(BuiltinTimingModel):
                 raise ValidationError("unit and column are for CSV files; a JSON table has seconds")
         if not spread:
             host = [statistics.fmean(table.host)] if table.host else []
-            table = attrs.evolve(table, spread={}, sequence=(), host=host)
+            table = attrs.evolve(table, spread={}, stalls={}, sequence=(), host=host)
         options = zip(_ADDITIONS, (jitter, switch, per_unit), strict=True)
         given: dict[str, Any] = {name: value for name, value in options if value is not None}
         return attrs.evolve(table, path=os.fspath(path), **given)
@@ -180,11 +215,11 @@ class Table(BuiltinTimingModel):
             raise ValidationError(f"version: expected {VERSION}, got {reprlib.repr(version)}")
         if not isinstance(rows, list):
             raise ValidationError(f"rows: expected a list, got {reprlib.repr(rows)}")
-        times, spread = {}, {}
+        times, spread, stalls = {}, {}, {}
         for index, row in enumerate(rows):
-            if not isinstance(row, dict) or row.keys() - {"spread"} != {"batches", "seconds"}:
+            if not isinstance(row, dict) or row.keys() - _OPTIONAL_IN_ROW != {"batches", "seconds"}:
                 raise ValidationError(
-                    f"rows[{index}]: expected batches, seconds and perhaps spread, "
+                    f"rows[{index}]: expected batches, seconds and perhaps spread and stalls, "
                     f"got {reprlib.repr(row)}"
                 )
             batches = _as_batches(row["batches"], f"rows[{index}].batches")
@@ -192,13 +227,16 @@ class Table(BuiltinTimingModel):
                 raise ValidationError(f"rows[{index}].batches: an earlier row has {batches} too")
             times[batches] = as_seconds(row["seconds"], f"rows[{index}].seconds")
             spread[batches] = _as_samples(row.get("spread", ()), f"rows[{index}].spread")
+            stalls[batches] = _as_pairs(row.get("stalls", ()), f"rows[{index}].stalls")
+        about = about if isinstance(about, dict) else {}
         optional = {key: document[key] for key in document.keys() & _OPTIONAL}
-        return cls(times, spread=spread, about=about if isinstance(about, dict) else {}, **optional)
+        return cls(times, spread=spread, stalls=stalls, about=about, **optional)
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form, which `save` writes as JSON."""
         rows = [
             {"batches": batches, "seconds": seconds, "spread": list(self.spread.get(batches, ()))}
+            | ({"stalls": list(map(list, self.stalls[batches]))} if batches in self.stalls else {})
             for batches, seconds in self.times.items()
         ]
         return {
@@ -221,8 +259,9 @@ class Table(BuiltinTimingModel):
             stream.write(data)
 
     def __attrs_post_init__(self) -> None:
-        if unmatched := self.spread.keys() - self.times.keys():
-            raise ValidationError(f"spread: times has no row for {min(unmatched)} batches")
+        for field, rows in ("spread", self.spread), ("stalls", self.stalls):
+            if unmatched := rows.keys() - self.times.keys():
+                raise ValidationError(f"{field}: times has no row for {min(unmatched)} batches")
 
     @functools.cached_property
     def _counts(self) -> list[int]:
@@ -243,24 +282,32 @@ class Table(BuiltinTimingModel):
         self._require(low, high, f"{model.name!r}, which takes {low} to {high}")
         if not self.spread:
             return self.seconds
-        choices, choose = functools.cache(self._choices), rng.choice
-        if not self.sequence:
-            return lambda nb_batches: choose(choices(nb_batches))
-        start = rng.randrange(len(self.sequence))
+        choices = functools.cache(self._choices)
+        start = rng.randrange(len(self.sequence)) if self.sequence else 0
         shares = itertools.cycle(self.sequence[start:] + self.sequence[:start])
 
-        def follow(nb_batches: int) -> float:
-            times = choices(nb_batches)
-            return times[min(int(next(shares) * len(times)), len(times) - 1)]
+        def draw(nb_batches: int) -> float:
+            times, stalls, chances = choices(nb_batches)
+            stall = stalls[bisect.bisect(chances, rng.random())] if chances else 0.0
+            if not self.sequence:
+                return stall + rng.choice(times)
+            return stall + times[min(int(next(shares) * len(times)), len(times) - 1)]
 
-        return follow
+        return draw
 
-    def _choices(self, nb_batches: int) -> list[float]:
-        samples = self.spread[min(self.spread, key=lambda count: abs(count - nb_batches))]
-        mean, total = self.seconds(nb_batches), math.fsum(samples)
+    def _choices(self, nb_batches: int) -> tuple[list[float], list[float], list[float]]:
+        """The usual times, the stalls and then none, and the running sum of the stalls' chances."""
+        nearest = min(self.spread, key=lambda count: abs(count - nb_batches))
+        samples, stalls = self.spread[nearest], self.stalls.get(nearest, ())
+        total = math.fsum(samples) + len(samples) * lost_seconds(stalls)
+        wanted = self.seconds(nb_batches) * len(samples)
         if self.sequence:
             samples = tuple(sorted(samples))
-        return [mean * len(samples) * (sample / total) for sample in samples]
+        return (
+            [wanted * (sample / total) for sample in samples],
+            [*(wanted * (stall.seconds / total) for stall in stalls), 0.0],
+            list(itertools.accumulate(stall.chance for stall in stalls)),
+        )
 
     def _require(self, low: int, high: int, user: str) -> None:
         first, last = self._counts[0], self._counts[-1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 SAMPLES = [
     b'{"format": "mldev-timing-table", "version": 1, "about": {"model": "m"}, "rows": [\n'
-    b'{"batches": 1, "seconds": 0.002, "spread": [0.001, 0.003]},'
+    b'{"batches": 1, "seconds": 0.002, "spread": [0.001, 0.003], "stalls": [[0.5, 0.01]]},'
     b'{"batches": 8, "seconds": 1e-2}]}',
     b"ResNet-50\n\nbatch size,mean (ms),p99 (ms),card\n1,7.34,7.54,T4\n8,23.41,24.11,T4\n",
     b'\xef\xbb\xbfrun;Batch;time\r\n;;us\r\n1;1;"1.200,5"\r\n2;1;980,25\r\n3;1 024;2,5 ms\r\n',

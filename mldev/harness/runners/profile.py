@@ -58,8 +58,8 @@ def profile(
     The counts are `batches`, or else each one up to `max_batches` (past the first 32, eight for
     each doubling). Each gets about `seconds`, or by default its share of 8 s or more. A time runs
     from sending a run's ops to having them back, with `engines` busy. The table also holds the
-    order of slow runs, how late the host wakes, and whether runs can overlap. `inputs` are
-    samples joined on axis 0, one array per input, repeated as needed;
+    order of slow runs, the host's stalls, how late it wakes, and whether runs can overlap.
+    `inputs` are samples joined on axis 0, one array per input, repeated as needed;
     the default is random data. `progress` is called with each fraction of the work as it is done.
     Raises the `OpError` of a run that fails. A model with state is timed as the steps of streams.
     """
@@ -99,6 +99,7 @@ def profile(
     }
     return Table.from_samples(
         trial.times,
+        share_stalls=True,
         sequence=trial.sequence(),
         host=trial.host,
         about=about,

@@ -57,7 +57,7 @@ _TYPES: dict[Any, dict[str, Any]] = {
     DeviceSpec: _TIMINGS,
     ModelSpec: {"source": Path, "inputs": _Paths, **_TIMINGS},
     Stream: {"arrivals": Arrivals, "slo": Slo},
-    Table: {"times": _ByBatches, "spread": _ByBatches},
+    Table: dict.fromkeys(("times", "spread", "stalls"), _ByBatches),
     **{make: {"path": Path} for make in _FROM_FILE.values()},
 }
 

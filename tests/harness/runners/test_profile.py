@@ -51,6 +51,13 @@ def test_a_profile_keeps_slow_spells_and_what_the_host_adds():
     assert min(table.host) > 0
 
 
+def test_a_stall_that_one_count_meets_is_shared_with_the_others():
+    calls = itertools.count()
+    stalling = graph(lambda x: time.sleep(0.3 if next(calls) == 4 else 0.001) or x)
+    table = profile(stalling, batches=[1, 2], seconds=0)
+    assert [table.stalls[count][-1].seconds > 0.25 for count in (1, 2)] == [True, True]
+
+
 def test_every_small_size_is_timed_and_large_ones_closely():
     counts = list(profile(graph(np.negative), max_batches=300, seconds=0).times)
     assert counts[:32] == list(range(1, 33))
