@@ -98,7 +98,8 @@ class _Room:
                 self._stages = []  # A later visit may try again.
                 if visit.job is not None and not visit.waits:
                     return Readiness.LACKING  # Another worker may have the model.
-        if wait(stages, None if visit.waits else 0).not_done:
+        pause = 0 if visit.job is None else _LINGER_SECONDS  # A job that is handed back returns.
+        if wait(stages, None if visit.waits else pause).not_done:
             return Readiness.LOADING
         resident = load.result()
         if visit.job is not None:

@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 _CHECK_SECONDS = 0.25
 _LOADING_SECONDS = 0.02
-_OFFERS, _QUIET_ROUNDS = 3, 3
+_OFFERS, _QUIET_ROUNDS = 4, 3
 
 
 class _RemoteEngine:
@@ -107,19 +107,19 @@ class ExecutorEngine(_RemoteEngine):
 
     def load_in_workers(self, wanted: Future[None]) -> Any:
         """Returns the warm-up's result, if any. Raises what kept a worker from getting ready."""
-        # One first, in case the model crashes its worker. Only the newest supply is new to it.
-        found = self._offer((*self._nothing()[1:], self._supplies[-1]), 1, wanted)
-        if not (ready := [reply for reply in found if reply is not Readiness.LACKING]):
-            # Lost or not found again. Waiting for it tells which.
-            ready = self._look_in(self._supplies, 1, wanted, waits=True)
+        ready: list[Any] = []
         for _ in range(_OFFERS):
-            if Readiness.LACKING in found:
-                found = self._offer(self._supplies, self._engines, wanted)
-        return ready[0]
+            # One first, in case the model crashes its worker.
+            found = self._offer(self._engines if ready else 1, wanted)
+            ready += [reply for reply in found if reply is not Readiness.LACKING]
+            if ready and Readiness.LACKING not in found:
+                break
+        # If none got ready, waiting for one shows why.
+        return (ready or self._look_in(self._supplies, 1, wanted, waits=True))[0]
 
-    def _offer(self, supplies: Supplies, copies: int, wanted: Future[None]) -> list[Any]:
-        """Send `supplies`, and look in on the workers until none is found loading."""
-        found = self._look_in(supplies, copies, wanted, lingers=True)
+    def _offer(self, copies: int, wanted: Future[None]) -> list[Any]:
+        """Send the supplies, and look in on the workers until none is found loading."""
+        found = self._look_in(self._supplies, copies, wanted, lingers=True)
         quiet_rounds = 0
         while quiet_rounds < _QUIET_ROUNDS:
             latest = self._look_in(self._nothing(), self._engines, wanted, lingers=quiet_rounds > 0)
@@ -135,8 +135,7 @@ class ExecutorEngine(_RemoteEngine):
     ) -> list[Any]:
         if not self._strike_off.alive:  # Also after a load that was cancelled.
             raise StateError("cannot load: the device was closed", errno=EINVAL)
-        visits = [self._visit(supplies, None, **manner) for _ in range(copies)]
-        replies = self._replies(visits, wanted)
+        replies = self._replies(supplies, copies, wanted, **manner)
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
@@ -158,34 +157,35 @@ class ExecutorEngine(_RemoteEngine):
             self._supplies, self._awaits_warm_up = (*self._supplies, work), False
             outcome: Outcome = self.load_in_workers(wanted)
         else:
-            outcome = self._find_ready_worker(work, wanted)
+            outcome = self._run(work, wanted)
         return outcome
 
-    def _find_ready_worker(self, work: bytes, wanted: Future[None]) -> Any:
-        """One that is not ready is idle, and would get the job again. So a decoy goes along.
-
-        Which of two calls an executor gives to that worker is its own choice, so they take turns.
-        """
-        (reply,) = self._replies([self._visit(self._nothing(), work)], wanted)
-        misses = place = 0
-        while isinstance(reply, Readiness):
-            misses += (lacks := reply is Readiness.LACKING)
-            if misses > _OFFERS + self._engines:  # The load may keep failing, or crashing.
-                visits, place = [self._visit(self._supplies, work, waits=True)], 0
-            else:
-                supplies, place = self._supplies if lacks else self._nothing(), 1 - place
-                visits = [self._visit(supplies, lingers=True)]
-                visits.insert(place, self._visit(supplies, work))
-            reply = self._replies(visits, wanted)[place]
-        return reply
+    def _run(self, work: bytes, wanted: Future[None]) -> Any:
+        """A worker that is not ready hands the job back, and it is sent again."""
+        tries = range(_OFFERS + self._engines)
+        for _ in tries:
+            while (reply := self._send(self._nothing(), wanted, job=work)) is Readiness.LOADING:
+                pass
+            if reply is not Readiness.LACKING:
+                return reply
+            for _ in tries:  # Workers may take calls in turn, so the next may reach another.
+                if self._send(self._supplies, wanted) is Readiness.LOADING:
+                    break
+        return self._send(self._supplies, wanted, job=work, waits=True)  # It shows why loads fail.
 
     def _nothing(self) -> Supplies:
         return (None,) * len(self._supplies)
 
-    def _visit(self, supplies: Supplies, job: bytes | None = None, **manner: bool) -> Visit:
-        return Visit(guests.ROSTER.notice(), self._serial, self._packed, supplies, job, **manner)
+    def _send(self, supplies: Supplies, wanted: Future[None], **manner: Any) -> Any:
+        return self._replies(supplies, 1, wanted, **manner)[0]
 
-    def _replies(self, visits: Sequence[Visit], wanted: Future[None]) -> list[Any]:
+    def _replies(
+        self, supplies: Supplies, copies: int, wanted: Future[None], **manner: Any
+    ) -> list[Any]:
+        visits = [
+            Visit(guests.ROSTER.notice(), self._serial, self._packed, supplies, **manner)
+            for _ in range(copies)
+        ]
         return list(map(cloudpickle.loads, _map(self._executor, wanted, guests.receive, visits)))
 
 

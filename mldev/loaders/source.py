@@ -61,7 +61,7 @@ def read_source(source: FileSource) -> Source:
             kind = "a directory" if path.is_dir() else "a device or pipe"
             raise ModelError(f"expected a model file, got {kind}")
         check_limit("bytes in the file", status.st_size, MAX_FILE_BYTES)
-        return Source(path.read_bytes(), path, on_disk=True)
+        return Source(path.read_bytes(), path.absolute(), on_disk=True)
     except OSError as error:
         raise ModelError(error.strerror or str(error), errno=error.errno) from error
 

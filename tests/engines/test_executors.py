@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures as futures
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -43,6 +44,33 @@ def client():
 def process_pool():
     with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield pool
+
+
+class InTurn(futures.Executor):
+    """Its workers take calls in turn. Which one Dask chooses depends on the timing."""
+
+    def __init__(self, workers):
+        self.workers, self._turns = workers, itertools.cycle(workers)
+        self.models_sent = 0
+
+    def submit(self, function, argument):
+        self.models_sent += isinstance(argument, guests.Visit) and bool(argument.supplies[0])
+        return next(self._turns).submit(function, argument)
+
+    def on_each(self, function):
+        return [worker.submit(function).result() for worker in self.workers]
+
+
+@pytest.fixture(scope="module")
+def lone_workers(process_pool):
+    spawn = multiprocessing.get_context("spawn")
+    with futures.ProcessPoolExecutor(1, spawn) as one, futures.ProcessPoolExecutor(1, spawn) as two:
+        yield [process_pool, one, two]
+
+
+@pytest.fixture
+def in_turn(lone_workers):
+    return InTurn(lone_workers)
 
 
 @pytest.fixture(params=["dask", "processes"])
@@ -105,88 +133,76 @@ async def test_workers_free_the_versions_that_were_replaced(device, process_pool
     assert await call_in(model, count_graphs) == first
 
 
-async def test_all_workers_load_a_new_version_while_they_run_the_old_one(client, tmp_path):
+async def answers(model, count=6):
+    return [(await model.infer([0]))[0][0] for _ in range(count)]
+
+
+async def test_the_old_version_serves_while_the_new_one_loads(executor, tmp_path):
     def load():
-        (tmp_path / f"{os.getpid()}.loading").touch()
-        while not (tmp_path / f"{os.getpid()}.go").exists():
-            time.sleep(0.005)
+        (tmp_path / "loading").touch()
+        processes.wait_for(tmp_path / "go")
         return lambda items: ["new"]
 
-    def loading():
-        return [path for path in tmp_path.glob("*.loading") if not path.with_suffix(".go").exists()]
-
     async with mldev.Device(engines=4) as device:
-        model = await device.deploy(item_graph(lambda _: ["old"]), executor=client.get_executor())
+        model = await device.deploy(item_graph(lambda _: ["old"]), executor=executor)
         replacing = asyncio.create_task(model.replace(item_graph(processes.Loader(load, ()))))
-        for _ in range(2):
-            await until(loading)
-            calls = [model.infer([0], timeout=30) for _ in range(8)]
-            assert await asyncio.gather(*calls) == [("old",)] * 8
-            loading()[0].with_suffix(".go").touch()
+        await until((tmp_path / "loading").exists)
+        assert await asyncio.gather(*map(model.infer, [[0]] * 8)) == [("old",)] * 8
+        (tmp_path / "go").touch()
         await replacing
-        assert await model.infer([0]) == ("new",)
+        assert await answers(model) == ["new"] * 6
 
 
-async def test_each_worker_warms_up_once_while_it_runs_the_old_version(client, tmp_path):
+async def test_each_worker_warms_up_once_while_it_runs_the_old_version(in_turn, tmp_path):
     calls = []
 
     def new(items):
         calls.append(items[0])
         (tmp_path / str(os.getpid())).touch()
-        while not (tmp_path / "go").exists():
-            time.sleep(0.005)
+        processes.wait_for(tmp_path / "go")
         return [calls.count("warm")] if items[0] != "bad" else processes.throw(KeyError("cold"))
 
-    async with mldev.Device(engines=4) as device:
-        model = await device.deploy(item_graph(lambda _: ["old"]), executor=client.get_executor())
+    async with mldev.Device(engines=3) as device:
+        model = await device.deploy(item_graph(lambda _: ["old"]), executor=in_turn)
         replacing = asyncio.create_task(model.replace(item_graph(new), warmup=["warm"]))
         await until(lambda: any(tmp_path.iterdir()))
-        assert await asyncio.gather(*map(model.infer, [[0]] * 8)) == [("old",)] * 8
+        assert await answers(model) == ["old"] * 6
         (tmp_path / "go").touch()
         await replacing
-        assert len(list(tmp_path.glob("[0-9]*"))) == 2
+        assert len(list(tmp_path.glob("[0-9]*"))) == 3
         with pytest.raises(OpError, match="cold"):
             await model.replace(item_graph(new), warmup=["bad"])
-        assert await asyncio.gather(*map(model.infer, [[0]] * 8)) == [(1,)] * 8
+        assert await answers(model) == [1] * 6
 
 
-async def test_no_op_waits_for_a_worker_that_joins_later(client, tmp_path):
+async def test_a_worker_that_joins_later_hands_runs_back_until_it_is_warm(in_turn, tmp_path):
     def load():
-        with contextlib.suppress(FileNotFoundError):
-            (tmp_path / "slow").rename(tmp_path / "loading")
-            while not (tmp_path / "go").exists():
-                time.sleep(0.005)
+        processes.wait_for(tmp_path / "go")
         calls = []
         return lambda items: calls.append(items[0]) or [(os.getpid(), calls[0])]
 
-    async def answers():
-        calls = [model.infer([0], timeout=30) for _ in range(8)]
-        return {answer for ((answer,),) in await asyncio.gather(*calls)}
-
-    async with mldev.Device(engines=4) as device:
-        model = await device.deploy(item_graph(list), executor=client.get_executor())
+    (tmp_path / "go").touch()
+    *others, newcomer = in_turn.on_each(os.getpid)
+    async with mldev.Device(engines=3) as device:
+        model = await device.deploy(item_graph(list), executor=in_turn)
         await model.replace(item_graph(processes.Loader(load, ())), warmup=["warm"])
-        (tmp_path / "slow").touch()
-        client.run(lambda: mldev.engines.guests._rooms.clear(), workers=[min(client.nthreads())])
+        (tmp_path / "go").unlink()
+        in_turn.workers[-1].submit(processes.forget_guests).result()
         try:
-            while not (tmp_path / "loading").exists():
-                await answers()
-            assert len(await answers()) == 1
+            assert set(await answers(model)) == {(pid, "warm") for pid in others}
+            in_turn.models_sent = 0
         finally:
             (tmp_path / "go").touch()
-        while len(both := await answers()) < 2:
+        while (newcomer, "warm") not in await answers(model):
             pass
-        assert [first for _, first in both] == ["warm", "warm"]
+        assert in_turn.models_sent == 0
 
 
-async def test_workers_free_the_models_of_a_closed_device(client):
-    def count_rooms():
-        return len(mldev.engines.guests._rooms)
-
-    async with mldev.Device(engines=2) as device:
-        await device.deploy(doubler(), executor=client.get_executor())
-        assert all(client.run(count_rooms).values())
-    await until(lambda: not any(client.run(count_rooms).values()))
+async def test_workers_free_the_models_of_a_closed_device(in_turn):
+    async with mldev.Device(engines=3) as device:
+        await device.deploy(doubler(), executor=in_turn)
+        assert in_turn.on_each(processes.count_guests) == [1, 1, 1]
+    assert in_turn.on_each(processes.count_guests) == [0, 0, 0]
 
 
 def test_a_worker_frees_the_models_of_a_client_that_has_fallen_silent(monkeypatch):
@@ -206,27 +222,25 @@ def test_a_worker_frees_the_models_of_a_client_that_has_fallen_silent(monkeypatc
 async def test_a_worker_that_cannot_load_fails_a_run_only_as_the_last_resort(
     device, process_pool, tmp_path
 ):
-    def visit(image, **manner):
-        visit = guests.Visit(roster.notice(), serial, False, (image,), b"a job", **manner)
-        return pickle.loads(guests.receive(visit))
-
-    def load():
-        time.sleep(0.05)  # So that it fails after the visit has looked.
-        return needed.stat() and processes.misbehave
-
     (needed := tmp_path / "weights").touch()
-    graph = graph_of(processes.Loader(load, ()))
+    graph = item_graph(processes.Loader(lambda: needed.stat() and list, ()))
     model = await device.deploy(graph, executor=process_pool)
     needed.unlink()
-    serial = (roster := guests.Roster()).enrol()
-    assert isinstance(visit(cloudpickle.dumps(graph), waits=True), FileNotFoundError)
-    assert visit(None) is guests.Readiness.LACKING
-
-    process_pool.submit(exec, "import mldev; mldev.engines.guests._rooms.clear()").result()
+    process_pool.submit(processes.forget_guests).result()
     with pytest.raises(OpError, match="FileNotFoundError"):
-        await model.infer(sample(1), timeout=60)
+        await answers(model)
     needed.touch()
-    assert (await model.infer(sample(1), timeout=60))[0][0, 0] == 2
+    assert await answers(model) == [0] * 6
+
+
+async def test_runs_go_round_a_worker_that_cannot_load(in_turn, tmp_path):
+    (needed := tmp_path / "weights").touch()
+    graph = item_graph(processes.Loader(lambda: needed.stat() and list, ()))
+    async with mldev.Device(engines=3) as device:
+        model = await device.deploy(graph, executor=in_turn)
+        needed.unlink()
+        in_turn.workers[0].submit(processes.forget_guests).result()
+        assert await answers(model, 12) == [0] * 12
 
 
 async def test_a_batched_function_runs_on_the_workers(executor):
@@ -261,8 +275,7 @@ async def test_what_a_worker_cannot_load_is_refused(device, executor):
 async def test_a_load_that_hangs_ends_with_its_device(client, tmp_path):
     def load():
         (tmp_path / "loading").touch()
-        while not (tmp_path / "go").exists():
-            time.sleep(0.005)
+        processes.wait_for(tmp_path / "go")
 
     async with mldev.Device() as device:
         graph = graph_of(processes.Loader(load, ()))
@@ -305,13 +318,16 @@ async def test_a_lost_scheduler_fails_the_ops(device, tmp_path):
         (tmp_path / "running").touch()
         time.sleep(3600)
 
+    def connect(address):
+        """A short timeout ends the tries to connect again, but may be too short to connect."""
+        while True:
+            with contextlib.suppress(OSError):
+                return distributed.Client(address, timeout=2, set_as_default=False)
+
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
         try:
-            address = cluster.stdout.readline().strip()
-            client = await asyncio.to_thread(
-                distributed.Client, address, timeout=2, set_as_default=False
-            )
+            client = await asyncio.to_thread(connect, cluster.stdout.readline().strip())
             graph = item_graph(wait)
             model = await device.deploy(graph, executor=client.get_executor(), merge=True)
             calls = asyncio.gather(*map(model.infer, [[0]] * 4), return_exceptions=True)

@@ -96,24 +96,29 @@ async def test_a_child_that_is_killed_between_runs_costs_no_op(device):
     assert await call != first
 
 
+async def time_out_in_the_child(model, hanging_input):
+    """On a slow machine, an op may time out before it has been sent."""
+    before = children()
+    while children() >= before:
+        with pytest.raises(OpError, match="TIMEOUT"):
+            await model.infer(hanging_input, timeout=0.2)
+        await until(lambda: not model.stats().stuck)
+
+
 async def test_a_hung_child_is_killed_and_short_timeouts_let_the_next_one_start(device):
     model = await device.deploy(troublemaker(), executor="process")
-    hung = children()
-    with pytest.raises(OpError, match="TIMEOUT"):
-        await model.infer(sample(processes.HANG_WITH_GIL), timeout=0.2)
+    await time_out_in_the_child(model, sample(processes.HANG_WITH_GIL))
     async with asyncio.timeout(60):
         while True:
             with contextlib.suppress(OpError):
                 assert (await model.infer(sample(1), timeout=0.05))[0][0, 0] == 2
                 break
-    assert children() != hung
     assert model.stats().stuck == 0
 
 
 async def test_a_run_is_killed_only_when_all_its_ops_have_ended(device, tmp_path):
     def wait(items):
-        while not (tmp_path / "go").exists():
-            time.sleep(0.005)
+        processes.wait_for(tmp_path / "go")
         return [os.getpid()] * len(items)
 
     model = await device.deploy(item_graph(wait), executor="process", merge=True)
@@ -451,8 +456,7 @@ async def test_the_processes_that_a_function_starts_end_with_its_child(device):
     model = await device.deploy(caller(), executor="process")
     helpers = await call_in(model, processes.start_helpers)
     assert all(map(processes.is_alive, helpers))
-    with pytest.raises(OpError, match="TIMEOUT"):
-        await model.infer([signal.pause], timeout=0.1)
+    await time_out_in_the_child(model, [signal.pause])
     await until(lambda: not any(map(processes.is_alive, helpers)))
 
 
@@ -494,8 +498,7 @@ async def test_replacements_leave_nothing_behind_and_copy_no_weights_on_the_heap
 
 async def test_a_replacement_warms_up_every_child_and_ends_the_old_ones_after_their_runs(tmp_path):
     def old(items):
-        while not (tmp_path / "go").exists():
-            time.sleep(0.005)
+        processes.wait_for(tmp_path / "go")
         return ["old"]
 
     def new(items):

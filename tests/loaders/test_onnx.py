@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -169,7 +170,8 @@ def test_rows_that_depend_on_the_data_are_never_given_to_another_batch():
 def test_external_weights(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(scaling([2, 3]), path, save_as_external_data=True, size_threshold=0, location="w.bin")
-    graph = load_graph(path)
+    with contextlib.chdir(tmp_path):
+        graph = load_graph(path.name)
     np.testing.assert_array_equal(graph.run([SAMPLES], 3)[0], SAMPLES * [2, 3])
     same = graph.with_params(graph.params())
     np.testing.assert_array_equal(same.run([SAMPLES], 3)[0], SAMPLES * [2, 3])

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from mldev import Graph, TensorInfo
+from mldev.engines import guests
 from support.functions import graph_of
 
 ITEM = TensorInfo((1,), object)
@@ -106,6 +107,20 @@ async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.005)
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.005)
+
+
+def count_guests():
+    return len(guests._rooms)
+
+
+def forget_guests():
+    """An executor's worker is then like one that has just joined."""
+    guests._rooms.clear()
 
 
 class Picky(Exception):
