@@ -6,7 +6,6 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
 
 from mldev.errors import ErrorCode, OpError
@@ -23,8 +22,7 @@ Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
 
 def list_graph(lookup: Lookup, *, name: str, concurrent: bool) -> Graph:
     call = (_AsyncCall if is_async(lookup()[0]) else _Call)(lookup)
-    graph = Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
-    return attrs.evolve(graph, outputs_are_kept=False)
+    return Graph.from_function(call, [_ITEMS], [_RESULTS], name=name, concurrent=concurrent)
 
 
 class _Call:

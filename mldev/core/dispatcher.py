@@ -195,7 +195,7 @@ class Dispatcher:
                 continue
             op._keep_result(outputs[index], None if states is None else states[index])
             if run.corrupted and op in run.corrupted:
-                corrupt(op._outputs, run.corrupted.pop(op))
+                corrupt(op._arrays(), run.corrupted.pop(op))
             if run.chained:
                 op._start(marks[index])
                 self._deliver(run, op, marks[index + 1])

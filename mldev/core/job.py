@@ -1,9 +1,12 @@
 """What an engine is given, and what it gives back. Neither holds an op."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from mldev.tensor import Array
+
+Outputs: TypeAlias = tuple[Array, ...] | list[Any]
+"""An op's arrays or, if it has just one flat array of objects, perhaps only the objects."""
 
 
 class Job(NamedTuple):
@@ -15,6 +18,8 @@ class Job(NamedTuple):
     """Those of the first op's inputs. The other ops' differ only on axis 0."""
     batches: Sequence[int]
     """Each op's batch count."""
+    nb_batches: int
+    """Their sum."""
     states: Sequence[Any] | None
     """For a model with state, that of each op's session."""
     merged: bool
@@ -22,7 +27,7 @@ class Job(NamedTuple):
 
 
 class Result(NamedTuple):
-    outputs: Sequence[tuple[Array, ...]]
+    outputs: Sequence[Outputs]
     """Those of each op."""
     states: Sequence[Any] | None
     marks: Sequence[int]

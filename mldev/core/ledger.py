@@ -70,7 +70,7 @@ class Ledger:
         """End an op that stands in no line any more. It succeeds unless it has met a problem."""
         model, outlet = op._form.model, op._outlet
         if op._problem is None and op._targets is not None:
-            op._doom(_fill(op._targets, op._outputs))
+            op._doom(_fill(op._targets, op._arrays()))
         if op._session is not None:
             session: SessionState = op._session
             step = session.end(op)

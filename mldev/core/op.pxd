@@ -24,6 +24,7 @@ cdef class Op:
     cdef long long _depth, _enqueued, _ready, _started, _ran, _ended
     cdef bint _copy, _stray, _computed, _dropped
     cdef void _request(self, object model, object inputs, object timeout, object length)
+    cdef object _arrays(self)
     cdef object _seconds(self, long long ns)
     cdef void _stage(self, Outlet outlet, Form form) noexcept
     cdef void _carry(self, object data, object targets, object session) noexcept

@@ -22,7 +22,7 @@ cdef class Run(Line):
     cdef void take_back(self, Op op) noexcept
     @cython.locals(op=Op)
     cpdef list remaining(self, list ops)
-    @cython.locals(op=Op)
+    @cython.locals(op=Op, total=cython.longlong)
     cpdef object job(self, list ops)
 
 @cython.locals(op=Op)

@@ -68,14 +68,15 @@ class Run(Line):
         return remaining
 
     def job(self, ops: list[Op]) -> Job:
-        inputs, batches, states = [], [], []
+        inputs, batches, states, total = [], [], [], 0
         for op in ops:
             inputs.append(op._data)
             batches.append(op._form.nb_batches)
+            total += op._form.nb_batches
             if self.model.stateful:
                 states.append(op._session.value)
         op = ops[0]
-        return Job(inputs, op._form.shapes, batches, states or None, not self.chained)
+        return Job(inputs, op._form.shapes, batches, total, states or None, not self.chained)
 
 
 def obstacles(ops: list[Op]) -> set[Run | ScheduledModel]:

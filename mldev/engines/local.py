@@ -84,7 +84,7 @@ class ThreadEngine(InlineEngine):
         self._quick_batches = 0
 
     def start(self, job: Job, order: Order) -> None:
-        nb_batches = sum(job.batches)
+        nb_batches = job.nb_batches
         compute = partial(self._program.compute, job, self._clock.now)
         deliver = partial(self._learn, nb_batches, order) if self._is_native else order.deliver
         if nb_batches <= self._quick_batches:

@@ -1,12 +1,12 @@
 """Computes a job: joins its ops' inputs, calls the graph, and hands each op its outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mldev.core.job import Job, Result
+from mldev.core.job import Job, Outputs, Result
 from mldev.engines.packing import Packing
 from mldev.errors import ErrorCode, OpError
 from mldev.graph import Graph
@@ -40,7 +40,7 @@ class Program:
                 return Result(outputs, states, (marks[0], now()))
             outputs = []
             for inputs, nb_batches in zip(job.inputs, job.batches, strict=True):
-                lone = Job((inputs,), job.shapes, (nb_batches,), None, True)
+                lone = Job((inputs,), job.shapes, (nb_batches,), nb_batches, None, True)
                 outputs += self._share_out(lone, self._call(lone))[0]
                 marks.append(now())
             return Result(outputs, None, marks)
@@ -55,7 +55,7 @@ class Program:
             return error
 
     def _call(self, job: Job) -> Any:
-        graph, groups = self.graph, sum(job.batches) // self._step
+        graph, groups = self.graph, job.nb_batches // self._step
         if self._packings is not None:
             inputs = self._packings[0].unpack(np.frombuffer(_join_bytes(job.inputs), np.uint8))
             for array in inputs:
@@ -69,18 +69,20 @@ class Program:
             return graph.run(inputs, groups)
         return graph.state.step(inputs, groups, job.states)
 
-    def _share_out(self, job: Job, returned: Any) -> tuple[list[tuple[Array, ...]], Any]:
+    def _share_out(self, job: Job, returned: Any) -> tuple[list[Outputs], Any]:
         """Each op's outputs, and their new states."""
         outputs, states = (returned, None) if job.states is None else returned
-        batches = job.batches
+        batches, groups = job.batches, job.nb_batches // self._step
         if self._packings is not None:
-            outputs = [_pack(self._packings[1], outputs, sum(batches) // self._step)]
+            outputs = [_pack(self._packings[1], outputs, groups)]
         elif len(batches) > 1:
-            self.graph.check_rows(outputs, sum(batches) // self._step)
+            self.graph.check_rows(outputs, groups)
         if len(batches) == 1:
             return [tuple(outputs)], states
-        parts = [_cut(whole, batches, self.graph.outputs_are_kept) for whole in outputs]
-        return list(zip(*parts, strict=True)), states
+        if len(outputs) == outputs[0].ndim == 1 and outputs[0].dtype == object:
+            rows = _rows(outputs[0], batches)
+            return rows.tolist() if isinstance(rows, np.ndarray) else list(map(list, rows)), states
+        return list(zip(*[_cut(whole, batches) for whole in outputs], strict=True)), states
 
 
 def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:
@@ -117,17 +119,20 @@ def _join(
     return np.ndarray(shape, dtype, memoryview(_join_bytes(pieces)).toreadonly())
 
 
-def _cut(whole: Array, batches: Sequence[int], are_kept: bool) -> list[Array]:
+def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
+    """Each op's rows. Equal ones come along a new first axis, which is far quicker to take apart."""
     count = len(batches)
     if batches.count(batches[0]) == count:
-        parts = list(whole.reshape(count, len(whole) // count, *whole.shape[1:]))
-        largest = parts[0].nbytes
-    else:
-        total = sum(batches)
-        edges = [edge * len(whole) // total for edge in accumulate(batches, initial=0)]
-        parts = [whole[start:end] for start, end in pairwise(edges)]
-        largest = whole.nbytes * max(batches) // total
+        return whole.reshape(count, len(whole) // count, *whole.shape[1:])
+    total = sum(batches)
+    edges = [edge * len(whole) // total for edge in accumulate(batches, initial=0)]
+    return [whole[start:end] for start, end in pairwise(edges)]
+
+
+def _cut(whole: Array, batches: Sequence[int]) -> Iterable[Array]:
+    rows = _rows(whole, batches)
+    largest = rows[0].nbytes if isinstance(rows, np.ndarray) else max(one.nbytes for one in rows)
     # A view keeps the whole alive, and with it the objects of all the other ops.
-    if are_kept and (largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject):
-        return [part.copy() for part in parts]
-    return parts
+    if largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject:
+        return [part.copy() for part in rows]
+    return rows

@@ -70,8 +70,6 @@ class Graph:
     batched: bool = True
     """If False, an op is one batch. The infos keep their free axes and scalars, its tensors go to
     `run(inputs, 1)` as they are, and the outputs may have any shape."""
-    outputs_are_kept: bool = True
-    """If False, callers drop an op's arrays at once, so these may stay views of their run's."""
     state: GraphState | None = None
     """None for a model that keeps nothing from step to step."""
     optional_infos: tuple[TensorInfo, ...] = ()
