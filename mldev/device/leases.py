@@ -36,6 +36,11 @@ class Lease:
         self._arrived: asyncio.Future[None] | None = None
         self._warning: asyncio.TimerHandle | None = None
 
+    @property
+    def has_items(self) -> bool:
+        """Whether the run's inputs hold objects."""
+        return self._deployment is not None and self._deployment.intake.has_items
+
     def __enter__(self) -> Self:
         self._driver.leases[self._run] = self
         return self

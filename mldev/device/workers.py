@@ -5,16 +5,20 @@ import traceback
 
 from mldev.core.job import Result
 from mldev.core.models import Form, Problem
-from mldev.core.op import Op
 from mldev.core.runs import Run
 from mldev.device.crew import Crew
 from mldev.device.driver import Driver
 from mldev.device.leases import Lease
+from mldev.device.retries import Tries
 from mldev.engines.program import Outcome
 from mldev.errors import ErrorCode, OpError
 
 MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
 _GRAPHS_OWN = (ErrorCode.INVALID_INPUT, ErrorCode.INVALID_OUTPUT)
+_CHANGED = (
+    "model {!r} raised for the run that this op was in, and cannot try the op again, because it "
+    "changes the objects that it is given. Have it work on copies"
+)
 
 
 async def work(driver: Driver, crew: Crew) -> None:
@@ -35,9 +39,9 @@ class Worker:
                 self._validate(work)
                 continue
             with Lease(self._driver, work) as lease:
-                parts = [work.ops()]
-                while ops := _next_part(work, parts):
-                    parts += self._complete(work, ops, await lease.execute(work.job(ops)))
+                tries = Tries(work, lease.has_items)
+                while job := tries.next_job():
+                    self._complete(tries, await lease.execute(job))
 
     async def _pop(self) -> Form | Run:
         if self._clock.virtual:
@@ -58,10 +62,11 @@ class Worker:
     def _validate(self, form: Form) -> None:
         self._driver.deployments[form.model].validator.validate(form)
 
-    def _complete(self, run: Run, ops: list[Op], outcome: Outcome) -> list[list[Op]]:
-        """End `ops`, or return their halves to try again, so that only the guilty op fails."""
-        driver, halves = self._driver, []
+    def _complete(self, tries: Tries, outcome: Outcome) -> None:
+        """End the ops of the latest try, or leave them to be tried again."""
+        driver, run, ops = self._driver, tries.run, tries.ops
         if isinstance(outcome, Result):
+            self._fail_changed(tries)
             driver.scheduler.computed(run, ops, outcome, driver.catch_up())
         elif isinstance(outcome, KeyboardInterrupt):
             raise outcome
@@ -71,17 +76,15 @@ class Worker:
             problem = _as_problem(outcome, run.model.name)
             driver.scheduler.raised(run, ops[0], problem, driver.catch_up())
         else:
-            halves = [ops[len(ops) // 2 :], ops[: len(ops) // 2]]
+            self._fail_changed(tries)
+            tries.halve()
         if run.size and run.heap is None:  # Those that have ended need not wait for the rest.
             driver.publish()
-        return halves
 
-
-def _next_part(run: Run, parts: list[list[Op]]) -> list[Op]:
-    while parts:
-        if ops := run.remaining(parts.pop()):
-            return ops
-    return []
+    def _fail_changed(self, tries: Tries) -> None:
+        for op in tries.changed_ops():
+            problem = Problem(ErrorCode.KERNEL_FAILED, _CHANGED.format(tries.run.model.name))
+            self._driver.scheduler.raised(tries.run, op, problem, self._driver.catch_up())
 
 
 def _as_problem(error: BaseException, model: str) -> Problem:

@@ -120,7 +120,7 @@ def _join(
 
 
 def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
-    """Each op's rows. Equal ones come along a new first axis, which is far quicker to take apart."""
+    """Each op's rows. Equal ones come along a new first axis, which is quicker to take apart."""
     count = len(batches)
     if batches.count(batches[0]) == count:
         return whole.reshape(count, len(whole) // count, *whole.shape[1:])
