@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import inspect
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future
 from errno import EDEADLK
 from pathlib import Path
 from types import FrameType
@@ -24,6 +26,29 @@ class SpinError(StateError):
     """A loop polls without ever letting time pass."""
 
     errno = EDEADLK
+
+
+class _LoopsFuture(Future[Any]):
+    loop: asyncio.AbstractEventLoop
+
+    def result(self, timeout: float | None = None) -> Any:
+        if timeout != 0 and not self.done() and asyncio._get_running_loop() is self.loop:
+            self.cancel()
+            raise DeadlockError(
+                "a function blocks on run_coroutine_threadsafe, but in a simulation it runs on the "
+                "loop that it waits for: make it an `async def`"
+            )
+        return super().result(timeout)
+
+
+def forbid_blocking(callback: Any, loop: asyncio.AbstractEventLoop) -> None:
+    """If `run_coroutine_threadsafe` sent `callback`, a wait for it on the loop's thread raises.
+
+    A model's blocking function runs on that thread in a simulation, though not on the real clock.
+    """
+    if getattr(callback, "__qualname__", "").startswith("run_coroutine_threadsafe"):
+        future = inspect.getclosurevars(callback).nonlocals["future"]
+        future.__class__, future.loop = _LoopsFuture, loop
 
 
 def describe_tasks(loop: asyncio.AbstractEventLoop) -> str:

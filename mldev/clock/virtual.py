@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, TypeVar, TypeVarTuple
 
-from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks
+from mldev.clock.stalls import DeadlockError, SpinError, describe_tasks, forbid_blocking
 from mldev.clock.thread_calls import ThreadCalls
 from mldev.errors import StateError, ValidationError
 
@@ -64,7 +64,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turns = 0.0
         self._turn_weight = 1.0
         self._settling = self._work_done = 0
-        self._has_called_itself = False
         self._thread_calls = ThreadCalls()
         self._older_threads = set(threading.enumerate())
         self._io = _Selector()
@@ -171,13 +170,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         *args: *Args,
         context: contextvars.Context | None = None,
     ) -> asyncio.Handle:
-        is_coroutines = getattr(callback, "__qualname__", "").startswith("run_coroutine_threadsafe")
-        if is_coroutines and asyncio._get_running_loop() is self and not self._has_called_itself:
-            self._has_called_itself = True
-            self._warn(
-                "run_coroutine_threadsafe was called at %g s on the virtual loop's own thread, "
-                "where blocking functions run. A wait for its result will never end."
-            )
+        if asyncio._get_running_loop() is self:
+            forbid_blocking(callback, self)
         traced: Any = self._thread_calls.traced(callback)
         return super().call_soon_threadsafe(traced, *args, context=context)
 

@@ -16,7 +16,8 @@ cdef class Ledger:
     cdef readonly Stack news
     cpdef long long count_unfinished(self) noexcept
     cpdef long long count_ended(self) noexcept
-    cpdef list unfinished(self)
+    @cython.locals(op=Op)
+    cpdef list unfinished(self, ScheduledModel model=*)
     @cython.locals(op=Op)
     cpdef bint holds_any(self, Queue queue, set models)
     @cython.locals(session=SessionState)

@@ -33,9 +33,13 @@ class Ledger:
     def count_ended(self) -> int:
         return self.accepted - self._unfinished.size
 
-    def unfinished(self) -> list[Op]:
-        """Oldest first."""
-        return in_order(self._unfinished.items())
+    def unfinished(self, model: ScheduledModel | None = None) -> list[Op]:
+        """Those of one model or of all, oldest first."""
+        ops = []
+        for op in self._unfinished.items():
+            if model is None or op._form.model is model:
+                ops.append(op)
+        return in_order(ops)
 
     def holds_any(self, queue: Queue, models: set[ScheduledModel]) -> bool:
         """Whether `queue` has an unfinished op of one of these models."""

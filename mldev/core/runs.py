@@ -10,6 +10,7 @@ from mldev.core.job import Job
 from mldev.core.limits import NEVER
 from mldev.core.models import ScheduledModel
 from mldev.core.op import Line, Op
+from mldev.core.sessions import SessionState
 
 
 class Run(Line):
@@ -83,6 +84,8 @@ def obstacles(ops: list[Op]) -> set[Run | ScheduledModel]:
     """What the unfinished of `ops` wait for: their run or, until they have one, their model."""
     found: set[Run | ScheduledModel] = set()
     for op in ops:
+        if type(op._line) is SessionState:
+            op = op._session.step
         if type(op._line) is Run:
             found.add(op._line)
         elif op._line is not None and op._ran < 0:

@@ -9,6 +9,6 @@ cdef class SessionState(Line):
     cdef readonly object value
     cdef readonly bint lost
     cdef long long changes
-    cdef Op step
+    cdef readonly Op step
     cpdef void give_up(self, Op op, tuple mark)
     cdef Op end(self, Op op)

@@ -21,7 +21,7 @@ from mldev.device.deployment import Deployment, placement
 from mldev.device.driver import Driver
 from mldev.device.dump import describe
 from mldev.device.info import DeviceInfo, Limits, device_info
-from mldev.device.lending import lending
+from mldev.device.lending import endless_wait, lending, own_run
 from mldev.device.logs import log_failed_op, log_unmet_rule
 from mldev.device.model import Model
 from mldev.device.queue_pair import QueuePair
@@ -215,14 +215,20 @@ class Device:
         state, crew = driver.require("stop"), driver.crew
         if crew is None:  # It is faulted.
             return
+        if drain and (run := own_run(driver)) and run.size:
+            raise endless_wait(run, "its device's stop, which waits for it: start that as a task")
 
         def is_stopping() -> bool:
             return self.state is DeviceState.STOPPING and driver.crew is crew
 
+        def is_drained() -> bool:
+            return not (is_stopping() and ledger.count_unfinished())
+
         try:
             driver.move_to(state)
             if drain:
-                await driver.drain(None, lambda: not (is_stopping() and ledger.count_unfinished()))
+                async with lending(driver, ledger.unfinished):
+                    await driver.drain(None, is_drained)
         finally:
             if is_stopping():
                 driver.halt(DeviceState.STOPPED, "the device was stopped")

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
+from errno import EDEADLK
 from typing import NamedTuple
 
 from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.runs import Run, obstacles
 from mldev.device.driver import Driver, current_lender
-from mldev.device.logs import STUCK_SECONDS, log_recursion
+from mldev.device.logs import STUCK_SECONDS, log_own_wait, log_recursion
 from mldev.device.waiters import Waiters
+from mldev.errors import StateError
 
 
 class _Wait(NamedTuple):
@@ -88,6 +90,7 @@ class Lender:
                 if lender.run.model.exclusive and lender in _awaited_by([lender]):
                     log_recursion(lender.run.model.name)
                     return
+            log_own_wait(self.run.model.name)
 
     def is_needed_by(self, device: Driver) -> bool:
         """Whether this is a run of `device`, or one that a run of `device` waits for."""
@@ -134,6 +137,21 @@ def lender_to(device: Driver) -> Lender | None:
     """The run whose function is calling `device`, if any is."""
     lender: Lender | None = current_lender.get()
     return lender if lender is not None and lender.is_calling(device) else None
+
+
+def own_run(device: Driver) -> Run | None:
+    """The run of `device` whose function is the present task, and so cannot end while that waits.
+
+    A task that the function has started may go on by itself.
+    """
+    lender = lender_to(device)
+    if lender is None or lender.driver is not device:
+        return None
+    return lender.run if device.leases[lender.run].is_computed_by(asyncio.current_task()) else None
+
+
+def endless_wait(run: Run, what: str) -> StateError:
+    return StateError(f"model {run.model.name!r} awaits {what}", errno=EDEADLK)
 
 
 def lending(

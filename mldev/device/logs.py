@@ -33,5 +33,13 @@ def log_recursion(model: str) -> None:
     )
 
 
+def log_own_wait(model: str) -> None:
+    _logger.warning(
+        "model %r has asked for its own stop or a later step of its own session. If it awaits "
+        "that, it will never end",
+        model,
+    )
+
+
 def log_unmet_rule(model: str) -> None:
     _logger.warning("a fault rule names the model %r, which the device never ran", model)

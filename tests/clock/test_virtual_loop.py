@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import anyio
 import pytest
@@ -265,16 +266,13 @@ def test_much_work_at_one_instant_is_logged_once(short_fuse, caplog, pause):
     assert caplog.text.count("no timing model") == (pause == 0)
 
 
-@pytest.mark.parametrize("on_thread", [False, True])
-def test_run_coroutine_threadsafe_on_the_loops_own_thread_is_logged_once(caplog, on_thread):
+def test_blocking_on_run_coroutine_threadsafe_on_the_loops_own_thread_raises():
     async def main():
-        loop = asyncio.get_running_loop()
+        send = partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
+        with pytest.raises(DeadlockError, match="make it an `async def`"):
+            send(asyncio.sleep(1)).result()
+        awaited, left_to_a_thread = send(asyncio.sleep(1, "a")), send(asyncio.sleep(0, "b"))
+        await asyncio.wrap_future(awaited)
+        return awaited.result(), await asyncio.to_thread(left_to_a_thread.result)
 
-        def send():
-            return asyncio.run_coroutine_threadsafe(asyncio.sleep(1), loop)
-
-        for _ in range(2):
-            await asyncio.wrap_future(await asyncio.to_thread(send) if on_thread else send())
-
-    simulate(main)
-    assert caplog.text.count("own thread") == (not on_thread)
+    assert simulate(main) == ("a", "b")

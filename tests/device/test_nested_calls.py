@@ -573,3 +573,52 @@ async def test_a_function_frees_its_engine_for_a_model_that_it_stops():
     async with Device() as device:
         outer = await deploy_outer(device, await device.deploy(doubler()), by_stopping)
         assert await answers(outer, 1) == [None]
+
+
+ENDLESS = {
+    "its own stop": lambda device, session, rows: session.model.stop(),
+    "its device's stop": lambda device, session, rows: device.stop(),
+    "a later step": lambda device, session, rows: session.infer(rows),
+}
+
+
+async def deploy_waiting_for(device, wait):
+    """A session whose first step awaits `wait`."""
+    waits = [wait]
+
+    async def step(x, total):
+        if waits:
+            await waits.pop()(device, session, x)
+        return 2 * x, total
+
+    graph, state = accumulator()
+    graph = mldev.Graph.from_function(step, graph.input_infos, graph.output_infos, concurrent=True)
+    session = (await device.deploy(graph, state=state)).session()
+    return session
+
+
+@virtual
+@pytest.mark.parametrize("what", ENDLESS)
+async def test_a_function_that_awaits_what_waits_for_it_is_refused_and_nothing_changes(what):
+    async with Device() as device:
+        session = await deploy_waiting_for(device, ENDLESS[what])
+        with pytest.raises(OpError, match=f"awaits {what}"):
+            await session.infer(sample(1))
+        assert await call(session, 2) == (None, 0)
+
+
+@virtual
+@pytest.mark.parametrize("what", ENDLESS)
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_such_a_wait_in_a_task_ends_or_else_is_logged(what, awaited, caplog):
+    tasks = []
+
+    async def in_a_task(*arguments):
+        tasks.append(asyncio.create_task(ENDLESS[what](*arguments)))
+        await (tasks[0] if awaited else asyncio.sleep(0.5))
+
+    async with Device() as device:
+        session = await deploy_waiting_for(device, in_a_task)
+        assert await call(session, timeout=5) == (("TIMEOUT", 5) if awaited else (None, 0.5))
+        await asyncio.wait(tasks)
+    assert ("it will never end" in caplog.text) is awaited
