@@ -15,7 +15,7 @@ from mldev.tensor import Array
 _COLUMNS = 9
 # Summing up has a cost for each stream, which needs many ops to spread over. On the real clock it
 # holds up the event loop.
-_ROWS = {"virtual": (12_288, 2048, 1 << 17), "real": (512, 128, 1 << 14)}
+_ROWS = {"virtual": (12_288, 2048, 1 << 17), "real": (4096, 128, 1 << 14)}
 
 
 class Request(Op):
@@ -23,6 +23,33 @@ class Request(Op):
 
     def address(self, stream: int, scheduled: int, caller: Any) -> None:
         self.stream, self.scheduled, self.caller = stream, scheduled, caller
+
+
+class Page:
+    """The rows of one queue pair that are yet to be summed up."""
+
+    def __init__(self, queue_pair: int, rows: int) -> None:
+        self.queue_pair, self.filled = queue_pair, 0
+        self.rows = rows + 8  # Columns that are 4 KiB apart would share a few lines of the cache.
+        self._table = np.empty((_COLUMNS, self.rows), np.int64)
+        self._cells = self._table.reshape(-1).data
+
+    def add(self, op: Request, origin: int, now: int, is_right: bool) -> None:
+        row, rows = self.filled, self.rows
+        self._cells[row] = op.stream
+        self._cells[row + rows] = op.scheduled
+        self._cells[row + 2 * rows] = op._enqueued - origin
+        self._cells[row + 3 * rows] = op._ready - origin
+        self._cells[row + 4 * rows] = op._started - origin
+        self._cells[row + 5 * rows] = op._ran - origin
+        self._cells[row + 6 * rows] = op._ended - origin if op.error is None and is_right else -1
+        self._cells[row + 7 * rows] = now
+        self._cells[row + 8 * rows] = op._depth
+        self.filled += 1
+
+    def take(self) -> Array:
+        filled, self.filled = self.filled, 0
+        return self._table[:, :filled]
 
 
 class Books:
@@ -36,15 +63,14 @@ class Books:
         self.meter = Meter()
         self.origin = 0
         self._progress, self._reported = progress, 0
-        self._queue_pairs = np.array([stream.queue_pair for stream in scenario.streams])
         self._engines = scenario.device.engines
         self._is_closed = [isinstance(each.arrivals, ClosedLoop) for each in scenario.streams]
         least, each, most = _ROWS[scenario.clock]
-        # Columns that are a multiple of a page apart would share a few lines of the cache.
-        self._rows = min(least + each * len(scenario.streams), most) + 8
-        self._table = np.empty((_COLUMNS, self._rows), np.int64)
-        self._cells = self._table.reshape(-1).data
-        self._filled = 0
+        used = {stream.queue_pair for stream in scenario.streams}
+        rows = min(least + each * len(scenario.streams), most) // len(used)
+        pages = {index: Page(index, rows) for index in sorted(used)}
+        self._pages = list(pages.values())
+        self._page_of = [pages[stream.queue_pair] for stream in scenario.streams]
 
     def open(self, origin: int) -> None:
         """The run starts when the driver's clock reads `origin`."""
@@ -53,34 +79,24 @@ class Books:
 
     def add(self, op: Request, now: int, is_right: bool) -> None:
         """Book an op that was dequeued at `now`, with the right outputs or not."""
-        row, rows, origin = self._filled, self._rows, self.origin
-        self._cells[row] = op.stream
-        self._cells[row + rows] = op.scheduled
-        self._cells[row + 2 * rows] = op._enqueued - origin
-        self._cells[row + 3 * rows] = op._ready - origin
-        self._cells[row + 4 * rows] = op._started - origin
-        self._cells[row + 5 * rows] = op._ran - origin
-        self._cells[row + 6 * rows] = op._ended - origin if op.error is None and is_right else -1
-        self._cells[row + 7 * rows] = now
-        self._cells[row + 8 * rows] = op._depth
+        page: Page = self._page_of[op.stream]
+        page.add(op, self.origin, now, is_right)
         if op.error is not None:
             self.recorder.add_failure(op.stream, op.scheduled, op.error.code.name, 1, op._dropped)
         elif not is_right:
             self.recorder.add_failure(op.stream, op.scheduled, "INVALID_OUTPUT")
-        self._filled += 1
-        if self._filled == rows:
-            self._sum_up()
+        if page.filled == page.rows:
+            self._sum_up(page)
 
-    def _sum_up(self) -> None:
-        columns, recorder = self._table[:, : self._filled], self.recorder
-        self._filled = 0
-        self.note_time(int(columns[7, -1]))
-        for index, rows in _split(columns, self._queue_pairs.take(columns[0])):
-            recorder.depths[index].add(rows[2], rows[7], rows[8], recorder.warmup, recorder.edges)
-            if rows[6].min() < 0:
-                rows = rows.compress(rows[6] >= 0, axis=1)
-            for stream, own in _split(rows[:8], rows[0]):
-                self._add_successes(stream, own)
+    def _sum_up(self, page: Page) -> None:
+        rows, recorder = page.take(), self.recorder
+        self.note_time(int(rows[7, -1]))
+        depth = recorder.depths[page.queue_pair]
+        depth.add(rows[2], rows[7], rows[8], recorder.warmup, recorder.edges)
+        if rows[6].min() < 0:
+            rows = rows.compress(rows[6] >= 0, axis=1)
+        for stream, own in _split(rows[:8], rows[0]):
+            self._add_successes(stream, own)
 
     def _add_successes(self, stream: int, own: Array) -> None:
         _, scheduled, enqueued, ready, started, ran, completed, dequeued = own
@@ -103,8 +119,9 @@ class Books:
 
     def close(self, crashed: bool) -> Recorder:
         recorder, meter = self.recorder, self.meter
-        if self._filled:
-            self._sum_up()
+        for page in self._pages:
+            if page.filled:
+                self._sum_up(page)
         self.note_time(recorder.end)
         recorder.crashed, recorder.hung = crashed, meter.hung
         recorder.busy = list(meter.engine_time)[: self._engines]
