@@ -5,6 +5,7 @@ MLDEV_COMPILE=0 skips compiling, and MLDEV_COMPILE=1 makes a failure an error.
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,6 @@ DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # Annotations are for mypy. The .pxd files give the C types.
     "infer_types": True,
-    "nonecheck": True,
     "initializedcheck": False,
     "auto_pickle": False,
 }
@@ -54,6 +54,8 @@ class CompileAllOrNothing(build_ext):
 def extension(declarations):
     source = declarations.with_suffix(".py")
     flags = [] if os.name == "nt" else ["-O3", "-g0"]
+    if sys.platform == "linux":
+        flags.append("-fno-plt")  # Calls into the interpreter save a jump.
     return Extension(
         ".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=flags
     )

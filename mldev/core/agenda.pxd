@@ -8,6 +8,6 @@ cdef class Agenda:
     cdef Heap _events, _timeouts
     cdef long long _count
     cdef long long next_time(self) noexcept
-    cdef void add(self, Entry event, long long when)
-    cdef void add_timeout(self, Entry event, long long when)
+    cdef add(self, Entry event, long long when)
+    cdef add_timeout(self, Entry event, long long when)
     cdef Entry pop(self)

@@ -1,4 +1,3 @@
-# cython: nonecheck=False
 """Everything that will happen at a known time, and the order within one instant.
 
 Timeouts come first, so that one wins a tie with the end of a run. The other events follow in the

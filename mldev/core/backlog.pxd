@@ -18,7 +18,7 @@ cdef class Cohort(Entry):
     cdef dict lanes
     cdef Heap company
     cdef list held
-    cdef long long nb_lanes, nb_batches, length, hold_until, _least_length
+    cdef long long key, nb_lanes, nb_batches, length, hold_until, _least_length
     cdef bint hold_is_stale, _alone
     cdef bint merges(self) noexcept
     cdef bint is_full(self, long long nb_batches, long long length) noexcept
@@ -42,29 +42,30 @@ cdef class Backlog:
     cdef dict _held
     cdef list _pinned
     cdef bint may_have_work(self) noexcept
-    cdef void add(self, Op op, long long now)
-    @cython.locals(key=object, cohort=Cohort, lane=Lane)
-    cdef Lane _find_lane(self, Form form, Queue queue, long long padded)
+    cdef add(self, Op op, long long now)
+    @cython.locals(cohort=Cohort, lane=Lane)
+    cdef Lane _find_lane(self, Form form, Queue queue, long long padded, object key)
+    @cython.locals(lane=Lane)
     cdef Lane _lane(self, Form form, Queue queue, long long padded)
     cdef long long _hold_until(self, Op op, long long padded, long long now)
     @cython.locals(lane=Lane)
-    cdef void remove(self, Op op)
+    cdef remove(self, Op op)
     @cython.locals(queue=Queue, lane=Lane)
     cdef Lane next_lane(self, long long now)
     @cython.locals(place=Proxy)
-    cdef void fill(self, Run run, Lane lane)
-    cdef void _fill_from(self, Run run, Lane lane)
-    cdef void fill_apart(self, Run run, Lane lane, long long most)
+    cdef fill(self, Run run, Lane lane)
+    cdef _fill_from(self, Run run, Lane lane)
+    cdef fill_apart(self, Run run, Lane lane, long long most)
     cdef void end_turn(self, Queue queue) noexcept
-    cdef void end_hold(self, Cohort cohort)
-    cdef void review_holds(self, bint draining)
-    cdef void note_free_engine(self)
-    cdef void restore(self, list parked)
+    cdef end_hold(self, Cohort cohort)
+    cdef review_holds(self, bint draining)
+    cdef note_free_engine(self)
+    cdef restore(self, list parked)
     cdef void _move(self, Lane lane, Run run) noexcept
     cdef void _take_out(self, Op op, Lane lane) noexcept
-    cdef void _reposition(self, Lane lane)
+    cdef _reposition(self, Lane lane)
     cdef void _offer(self, Lane lane, bint has_turn) noexcept
     cdef void _withhold(self, Lane lane) noexcept
-    cdef void _park(self, Lane lane, list parked)
-    cdef void _unpark(self, Lane lane, bint has_turn)
+    cdef _park(self, Lane lane, list parked)
+    cdef _unpark(self, Lane lane, bint has_turn)
     cdef long long _ticket(self) noexcept

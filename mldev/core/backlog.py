@@ -22,8 +22,9 @@ _STOPPING = ModelState.STOPPING
 class Cohort(Entry):
     """Ops of one model, merge key, bucket and priority. It stands in the agenda while held."""
 
-    def __init__(self, form: Form, padded: int) -> None:
+    def __init__(self, form: Form, padded: int, key: int) -> None:
         Entry.__init__(self)
+        self.key = key  # Its bucket and priority.
         self.model = model = form.model
         self._alone = form.merge_key is None
         self.lanes: dict[Queue, Lane] = {}
@@ -101,17 +102,18 @@ class Backlog:
             self.end_hold(cohort)
 
     def _lane(self, form: Form, queue: Queue, padded: int) -> Lane:
-        """The lane for an op, which is usually that of its queue's last op."""
-        if queue.last_form is not form or queue.last_padded != padded:
-            queue.last_lane = self._find_lane(form, queue, padded)
-            queue.last_form, queue.last_padded = form, padded
-        return queue.last_lane  # type: ignore[no-any-return]
-
-    def _find_lane(self, form: Form, queue: Queue, padded: int) -> Lane:
+        """The lane for an op, which is usually that of a recent op of its form."""
         key = (padded + 1) * (2 * MAX_PRIORITY + 1) + queue.priority + MAX_PRIORITY
+        slot = key % 13  # A prime, since buckets tend to be powers of two.
+        lane: Lane = form.recent_lanes[slot]
+        if lane is None or lane.queue is not queue or lane.cohort.key != key:
+            lane = form.recent_lanes[slot] = self._find_lane(form, queue, padded, key)
+        return lane
+
+    def _find_lane(self, form: Form, queue: Queue, padded: int, key: int) -> Lane:
         cohort: Cohort | None = form.cohorts.get(key)
         if cohort is None:
-            new = Cohort(form, padded)
+            new = Cohort(form, padded, key)
             cohort = form.cohorts[key] = form.model.cohorts.setdefault((form.merge_key, key), new)
         lane: Lane | None = cohort.lanes.get(queue)
         if lane is None:

@@ -23,7 +23,10 @@ _TOO_LATE = Problem(ErrorCode.TIMEOUT, "dropped, since its run would end after i
 
 
 class Dispatcher:
-    """If nothing `computes`, as in a virtual load test, a run only takes its modelled time."""
+    """If nothing `computes`, as in a virtual load test, a run only takes its modelled time.
+
+    Such a test has figures of its own, so a model's histograms are not kept.
+    """
 
     def __init__(
         self,
@@ -154,7 +157,8 @@ class Dispatcher:
         op = run.first
         while op is not None:
             op._start(start)
-            model.counts.queue_wait.add(start - op._enqueued)
+            if self._computes:
+                model.counts.queue_wait.add(start - op._enqueued)
             op = op._behind
         run.started, run.held_since, run.nb_ops = start, start, run.size
         model.running += run.size
@@ -270,7 +274,7 @@ class Dispatcher:
         if run.nb_ops:  # Or it was flushed.
             model, took = run.model, now - run.started
             calls = run.nb_ops if run.chained else 1
-            for _ in range(calls):
+            for _ in range(calls if self._computes else 0):
                 model.counts.add_run(run.nb_batches // calls, took // calls)
             took = max(took - run.switch, 0) // calls
             model.run_time.note(run.nb_batches // calls, run.length // calls, took, now)

@@ -7,16 +7,17 @@ cdef long long UNKNOWN, _LIFETIMES
 cdef class Durations:
     cdef readonly bint modelled, overlap
     cdef readonly long long switch
-    cdef double _per_unit, _last_mean
+    cdef double _per_unit
     cdef object _label, _draw_seconds, _mean_seconds, _draw_jitter, _recent
-    cdef dict _means
-    cdef long long _last_batches
+    cdef long long[64] _sizes
+    cdef double[64] _means
     @cython.locals(seconds=double)
     cpdef long long draw(self, long long nb_batches, long long length)
     @cython.locals(size=cython.longlong, took=cython.longlong, ended=cython.longlong)
     cpdef long long expected(self, long long nb_batches, long long length, long long now)
-    cpdef void note(self, long long nb_batches, long long length, long long took, long long ended)
+    cpdef note(self, long long nb_batches, long long length, long long took, long long ended)
     cdef double _mean(self, long long nb_batches)
+    cdef _learn_mean(self, long long nb_batches)
     cdef double _checked(self, object seconds, long long nb_batches)
 
 cdef long long _nanoseconds(double seconds)

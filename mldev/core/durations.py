@@ -1,4 +1,3 @@
-# cython: nonecheck=False
 """How long a run or a transfer takes, and how long it is expected to, in nanoseconds."""
 
 from collections import deque
@@ -24,8 +23,7 @@ class Durations:
         self._draw_seconds = None if timing is None else timing.draw_seconds
         self._mean_seconds = None if timing is None else timing.mean_seconds
         self._draw_jitter = None if timing is None else timing.draw_jitter
-        self._means: dict[int, float] = {}  # By batch count.
-        self._last_batches, self._last_mean = -1, 0.0
+        self._sizes, self._means = [-1] * 64, [0.0] * 64  # Recent batch counts, by their low bits.
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
 
     def draw(self, nb_batches: int, length: int) -> int:
@@ -58,12 +56,13 @@ class Durations:
             self._recent.append((max(nb_batches, length), took, ended))
 
     def _mean(self, nb_batches: int) -> float:
-        if nb_batches != self._last_batches:
-            mean = self._means.get(nb_batches)
-            if mean is None:
-                mean = self._means[nb_batches] = self._mean_seconds(nb_batches)  # type: ignore[misc]
-            self._last_batches, self._last_mean = nb_batches, mean
-        return self._last_mean
+        if self._sizes[nb_batches & 63] != nb_batches:
+            self._learn_mean(nb_batches)
+        return self._means[nb_batches & 63]
+
+    def _learn_mean(self, nb_batches: int) -> None:
+        self._means[nb_batches & 63] = self._mean_seconds(nb_batches)  # type: ignore[misc]
+        self._sizes[nb_batches & 63] = nb_batches
 
     def _checked(self, seconds: object, nb_batches: int) -> float:
         if type(seconds) is float and 0 <= seconds <= MAX_SECONDS:

@@ -1,4 +1,3 @@
-# cython: nonecheck=False
 """A pairing heap, from which any entry can be taken.
 
 `heapq` can neither remove nor move an entry, and a timeout or a cancellation needs both.

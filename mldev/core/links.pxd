@@ -22,11 +22,11 @@ cdef class Link(Line):
     cdef long long _waiting, _started, _sequence
     cdef bint may_start
     @cython.locals(line=Line)
-    cdef void add(self, Op op)
+    cdef add(self, Op op)
     @cython.locals(op=Op)
-    cdef void start(self, long long now)
+    cdef start(self, long long now)
     @cython.locals(line=Line)
     cdef Op _next(self)
     cdef bint _is_too_late(self, Op op, long long now)
-    cdef void _carry(self, Op op, long long now)
+    cdef _carry(self, Op op, long long now)
     cdef Op finish(self, long long now)

@@ -100,13 +100,14 @@ class Link(Line):
             self._ledger.fail(op, now, timing_problem(error))
             return
         durations.note(nb_batches, nb_batches * op._length, duration, now + duration)
-        self._started, self._sequence, self._model = now, op._sequence, model.name
+        self._started = now
+        if self._log is not None:
+            self._sequence, self._model = op._sequence, model.name
         self.append(op)
         self._agenda.add(self, now + duration)
 
     def finish(self, now: int) -> Op | None:
-        """End the transfer, and return its op unless that has failed."""
-        self.leave()
+        """End a transfer that has left the agenda, and return its op unless that has failed."""
         self.may_start = self._waiting > 0
         now = max(now, self._started)
         self.carried += 1

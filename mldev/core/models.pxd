@@ -15,9 +15,10 @@ cdef class ScheduledModel:
     cdef readonly bint merge, stateful, revocable, exclusive, chains
     cdef readonly tuple buckets, pin
     cdef readonly Durations run_time, transfer_in, transfer_out
+    cdef const long long[::1] _bounds
     cdef list claim_waiters
     cdef Heap warm_engines
-    @cython.locals(low=Py_ssize_t, high=Py_ssize_t, bucket=cython.longlong)
+    @cython.locals(low=Py_ssize_t, high=Py_ssize_t)
     cpdef long long padded(self, long long length)
 
 @cython.final
@@ -27,4 +28,5 @@ cdef class Form:
     cdef readonly long long nbytes, nb_batches, chain
     cdef readonly bint valid
     cdef dict cohorts
-    cdef void note_time(self, long long took)
+    cdef list recent_lanes
+    cdef note_time(self, long long took)

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -54,6 +55,7 @@ class ScheduledModel:
         self.min_batches, self.max_batches = rules.min_batches, rules.max_batches
         self.merge, self.max_wait = rules.merge, rules.max_wait
         self.buckets, self.pin = rules.buckets, rules.pin
+        self._bounds = array("q", rules.buckets)  # Compiled, it is searched with no objects.
         self.max_total_length = NEVER if rules.max_total_length is None else rules.max_total_length
         self.stateful, self.revocable = rules.stateful, rules.revocable
         self.exclusive, self.chains = rules.exclusive, rules.chains
@@ -63,15 +65,14 @@ class ScheduledModel:
 
     def padded(self, length: int) -> int:
         """The length of the bucket for `length`, or -1 if no bucket holds it."""
-        low, high = 0, len(self.buckets)
+        low, high = 0, len(self._bounds)
         while low < high:
             middle = (low + high) // 2
-            bucket: int = self.buckets[middle]
-            if bucket < length:
+            if self._bounds[middle] < length:
                 low = middle + 1
             else:
                 high = middle
-        return self.buckets[low] if low < len(self.buckets) else -1
+        return self._bounds[low] if low < len(self._bounds) else -1
 
 
 class Form:
@@ -91,6 +92,7 @@ class Form:
         self.merge_key: Hashable = None  # None for an op that must run alone.
         self.chain = 1  # How many such ops an engine takes at once, if its model `chains`.
         self.cohorts: dict[int, Any] = {}  # Those of the model's that its ops have joined.
+        self.recent_lanes: list[Any] = [None] * 13  # The backlog's memory of where they went.
 
     def approve(self, nb_batches: int, shapes: tuple[Any, ...], merge_key: Hashable) -> None:
         """Ops may share a run if their forms have equal `merge_key`s."""

@@ -23,7 +23,7 @@ cdef class Op:
     cdef long long _timeout, _length, _sequence, _index, _deadline, _counted_length, _hold_until
     cdef long long _depth, _enqueued, _ready, _started, _ran, _ended
     cdef bint _copy, _stray, _computed, _dropped
-    cdef void _request(self, object model, object inputs, object timeout, object length)
+    cdef _request(self, object model, object inputs, object timeout, object length)
     cdef object _arrays(self)
     cdef object _seconds(self, long long ns)
     cdef void _stage(self, Outlet outlet, Form form) noexcept
@@ -31,7 +31,7 @@ cdef class Op:
     cdef void _let_go(self) noexcept
     cdef void _unload(self) noexcept
     cdef void _accept(self, long long sequence, long long index, long long now, long long since) noexcept
-    cdef void _disown(self, object problem)
+    cdef _disown(self, object problem)
     cdef void _move_to(self, long long index) noexcept
     cdef Proxy _timeout_event(self)
     cdef void _await_engine(self, long long now, long long counted_length, long long hold_until) noexcept
@@ -41,7 +41,7 @@ cdef class Op:
     cdef void _fail_with(self, object problem) noexcept
     cdef void _drop(self) noexcept
     cdef void _leave_engine(self, long long now) noexcept
-    cdef void _end(self, long long now)
+    cdef _end(self, long long now)
 
 cdef long long _as_timeout(object seconds)
 cdef long long _as_length(object length)
@@ -65,7 +65,7 @@ cdef class Outlet:
     cpdef void stage(self, Op op, Form form, long long length) noexcept
     cpdef void stage_with(self, Op op, Form form, object data, object targets, object session) noexcept
     cpdef void let_go(self, Op op) noexcept
-    cdef void note_accepted(self, Op op)
+    cdef note_accepted(self, Op op)
     cdef bint note_ended(self, Op op)
     @cython.locals(op=Op)
     cdef Op take(self)

@@ -7,7 +7,6 @@ cdef class Queue(Entry):
     cdef readonly object name
     cdef readonly Counters counters
     cdef readonly long long size, weight, priority, in_flight
-    cdef long long turns_taken, last_padded
-    cdef object last_form, last_lane
+    cdef long long turns_taken
     cdef Heap lanes
     cpdef long long room(self) noexcept

@@ -10,5 +10,5 @@ cdef class SessionState(Line):
     cdef readonly bint lost
     cdef long long changes
     cdef readonly Op step
-    cpdef void give_up(self, Op op, tuple mark)
+    cpdef give_up(self, Op op, tuple mark)
     cdef Op end(self, Op op)

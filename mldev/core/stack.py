@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, nonecheck=False
+# cython: boundscheck=False, wraparound=False
 """A stack that keeps its memory. A list gives it back, and asks again for the next item."""
 
 from typing import Any

@@ -22,7 +22,7 @@ cdef class ModelCounts:
     cdef double _total_latency
     cdef void add_run(self, long long nb_batches, long long took) noexcept
     cdef void add_success(self, long long engine_time) noexcept
-    cpdef void add_failure(self, object code, bint dropped)
+    cpdef add_failure(self, object code, bint dropped)
 
 @cython.final
 cdef class Meter:
@@ -33,7 +33,7 @@ cdef class Meter:
     cdef long long _start, _end
     cdef object _model
     cdef list _sizes
-    cdef void add_run(self, object model, Py_ssize_t nb_batches, long long started)
+    cdef add_run(self, object model, Py_ssize_t nb_batches, long long started)
     cdef void add_engine_time(self, int engine, long long start, long long end) noexcept
     cdef void add_link_time(self, int is_out, long long start, long long end) noexcept
     cdef long long _measured(self, long long start, long long end) noexcept

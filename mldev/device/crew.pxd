@@ -7,4 +7,4 @@ cdef class Crew:
     cdef list _idle
     cdef long long _waking
     cdef bint _active
-    cpdef void wake(self, long long wanted)
+    cpdef wake(self, long long wanted)

@@ -1,3 +1,4 @@
+# cython: nonecheck=True
 """The worker tasks from one start to the next stop, reset or crash."""
 
 from __future__ import annotations

@@ -23,8 +23,8 @@ cdef class Driver:
     @cython.locals(now=cython.longlong)
     cpdef long long catch_up(self)
     cdef void note_on_loop(self, bint on_loop) noexcept
-    cpdef void publish(self)
+    cpdef publish(self)
     @cython.locals(work=object)
     cpdef object pop(self)
     cpdef bint accepts_ops(self)
-    cpdef void cancel_call(self, Op op)
+    cpdef cancel_call(self, Op op)

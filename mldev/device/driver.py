@@ -1,3 +1,4 @@
+# cython: nonecheck=True
 """The scheduler on an event loop: it tells the scheduler the time, and passes its news on."""
 
 import asyncio

@@ -16,12 +16,12 @@ cdef class Client:
     cdef Py_ssize_t _next
     cpdef bint is_open(self)
     cpdef long long room(self, Py_ssize_t queue_pair)
-    cpdef void enqueue(
+    cpdef enqueue(
         self, Route route, long long count, long long scheduled, long long length, object caller
     )
     cpdef long long next_time(self)
-    cpdef void receive(self, Request op, long long now, bint is_right)
+    cpdef receive(self, Request op, long long now, bint is_right)
     @cython.locals(route=Route)
-    cpdef void send_due(self, long long now, long long most)
-    cdef void _send(self, Route route, long long scheduled, long long length, object caller)
-    cdef void _pass_arrival(self)
+    cpdef send_due(self, long long now, long long most)
+    cdef _send(self, Route route, long long scheduled, long long length, object caller)
+    cdef _pass_arrival(self)

@@ -12,14 +12,14 @@ cdef class VirtualRunner(Client):
     cdef Scheduler _scheduler
     cdef list _outlets, _forms, _timeouts, _spare
     cdef long long _now
-    @cython.locals(now=cython.longlong, upcoming=cython.longlong, wake=cython.longlong)
+    @cython.locals(now=cython.longlong, due=cython.longlong, wake=cython.longlong)
     cpdef object run(self)
     @cython.locals(op=Request, spare=Stack)
-    cdef void _collect(self, long long now)
+    cdef _collect(self, long long now)
     cpdef bint is_open(self)
     @cython.locals(outlet=Outlet)
     cpdef long long room(self, Py_ssize_t queue_pair)
     @cython.locals(outlet=Outlet, spare=Stack, op=Request)
-    cpdef void enqueue(
+    cpdef enqueue(
         self, Route route, long long count, long long scheduled, long long length, object caller
     )

@@ -55,16 +55,20 @@ class VirtualRunner(Client):
         scheduler = self._scheduler
         scheduler.move_to(_STARTED)
         self.books.open(0)
-        upcoming = wake = self._now = 0
-        while upcoming != NEVER:
-            now = self._now = upcoming
-            scheduler.advance(now)
-            if scheduler.ledger.news.size or min(wake, self.next_arrival) <= now:
+        due, wake = NEVER, 0  # Of the device, and of the client.
+        while (now := min(due, wake)) != NEVER:
+            self._now = now
+            if due <= now:
+                scheduler.advance(now)
+            if scheduler.ledger.news.size:
                 self._collect(now)
+                if self._has_loops:
+                    wake = now
+            if min(wake, self.next_arrival) <= now:
                 self.send_due(now, NEVER)
                 scheduler.dispatch(now)
                 wake = now if scheduler.ledger.news.size else self.next_time()
-            upcoming = min(wake, scheduler.deadline())
+            due = scheduler.deadline()
         crashed, end = not self.is_open(), max(self._now, self.books.recorder.end)
         scheduler.halt(DeviceState.STOPPED, end, _OVER, False)  # A hung run has lasted until now.
         return self.books.close(crashed)
