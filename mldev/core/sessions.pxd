@@ -8,7 +8,7 @@ cdef class SessionState(Line):
     cdef readonly long long unfinished
     cdef readonly object value
     cdef readonly bint lost
-    cdef long long changes
+    cdef long long resets, changes
     cdef readonly Op step
     cpdef give_up(self, Op op, tuple mark)
     cdef Op end(self, Op op)

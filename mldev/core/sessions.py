@@ -7,6 +7,11 @@ from mldev.core.op import Line, Op, OpStatus
 from mldev.errors import ErrorCode, StateError
 
 CANCELLED = Problem(ErrorCode.FLUSHED, "its caller was cancelled")
+STATE_LOST = Problem(
+    ErrorCode.KERNEL_FAILED,
+    "an earlier step of the session failed or was cancelled too late to take it back; "
+    "session.reset() starts afresh",
+)
 
 
 class SessionState(Line):
@@ -19,29 +24,36 @@ class SessionState(Line):
         self.step: Op | None = None
         self.value: Any = None  # The graph's own. None is the initial state.
         self.lost = False
-        self.changes = 0
+        self.resets = self.changes = 0
 
     def reset(self) -> None:
         if self.unfinished:
             raise StateError(f"cannot reset: the session has {self.unfinished} unfinished op(s)")
         self.value, self.lost = None, False
-        self.changes += 1
+        self.resets += 1
 
-    def mark(self) -> tuple[int, Any]:
+    def mark(self) -> tuple[int, int, Any]:
         """Where the stream stands, for `give_up`."""
-        return self.changes, self.value
+        return self.resets, self.changes, self.value
 
-    def give_up(self, op: Op, mark: tuple[int, Any]) -> None:
+    def give_up(self, op: Op, mark: tuple[int, int, Any]) -> None:
         """Its caller will never see this step, sent at `mark`, so it must not count.
 
-        One that has just succeeded is undone, unless another was under way beside it.
+        One that has just succeeded is undone. If other steps are mixed up with it, the state is
+        lost instead.
         """
-        changes, value = mark
+        resets, changes, value = mark
         if op.status is OpStatus.NOT_PROCESSED:
             op._doom(CANCELLED)
-        elif op.error is None and self.changes == changes + 1 and not self.unfinished:
-            self.lost = not self.model.revocable
-            self.value = None if self.lost else value
+        elif op.error is None and self.resets == resets:
+            has_begun = self.step is not None and self.step._started >= 0
+            if self.model.revocable and self.changes == changes + 1 and not has_begun:
+                self.value = value
+                self.changes += 1
+            else:
+                self.lost = True
+                if self.step is not None:
+                    self.step._doom(STATE_LOST)
 
     def end(self, op: Op) -> Op | None:
         """Note that one of its ops ends, and return the step that may go on now."""

@@ -264,3 +264,22 @@ async def test_async_with_closes_a_session_too():
         async with model.session() as session:
             assert not session.closed
         assert session.closed
+
+
+@pytest.mark.mldev_virtual
+async def test_a_step_that_is_cancelled_at_any_turn_never_counts_in_a_later_one_unnoticed():
+    seen = set()
+    async with mldev.Device() as device:
+        model = await device.deploy(adder(), state=STATE)
+        for turns in range(20):
+            with model.session() as session:
+                first, second = (asyncio.create_task(session.infer(sample(n))) for n in (100, 1))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                first.cancel()
+                await asyncio.gather(first, second, return_exceptions=True)
+                try:
+                    seen.add((first.cancelled(), (await session.infer(sample(0)))[0].flat[0]))
+                except OpError as error:
+                    seen.add((first.cancelled(), str(error).rpartition("; ")[2]))
+    assert seen == {(True, 1), (True, "session.reset() starts afresh"), (False, 101)}
