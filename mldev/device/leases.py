@@ -70,9 +70,9 @@ class Lease:
         context.run(current_lender.set, self.lender)
         return context
 
-    def is_computed_by(self, task: asyncio.Task[Any] | None) -> bool:
-        """An async function's task is known by the way to cancel it."""
-        return task is not None and self._interrupt == task.cancel
+    def waits_for(self, task: asyncio.Task[Any] | None) -> bool:
+        """Whether an async function is `task`, or is seen to await it. Its task is what cancels."""
+        return task is not None and _leads_to(getattr(self._interrupt, "__self__", None), task)
 
     def deliver(self, outcome: Outcome) -> None:
         self.in_call = False
@@ -107,3 +107,13 @@ class Lease:
             self._deployment.free_retired()
         self._driver.scheduler.release(self._run, self._driver.catch_up())
         self.lender.hear_news()
+
+
+def _leads_to(future: object, task: asyncio.Task[Any]) -> bool:
+    """Through awaited tasks and `gather`. asyncio shows no other waits before Python 3.14."""
+    futures = [future]
+    while futures and (future := futures.pop()) is not task:
+        if waiter := getattr(future, "_fut_waiter", None):
+            futures.append(waiter)
+        futures += getattr(future, "_children", ())
+    return future is task

@@ -140,14 +140,14 @@ def lender_to(device: Driver) -> Lender | None:
 
 
 def own_run(device: Driver) -> Run | None:
-    """The run of `device` whose function is the present task, and so cannot end while that waits.
+    """The run of `device` whose function is, or awaits, the present task.
 
-    A task that the function has started may go on by itself.
+    A task that the function has only started may go on by itself.
     """
     lender = lender_to(device)
     if lender is None or lender.driver is not device:
         return None
-    return lender.run if device.leases[lender.run].is_computed_by(asyncio.current_task()) else None
+    return lender.run if device.leases[lender.run].waits_for(asyncio.current_task()) else None
 
 
 def endless_wait(run: Run, what: str) -> StateError:

@@ -405,7 +405,9 @@ async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(a
 @pytest.mark.parametrize("between", ["nothing", "its device", "another device"])
 async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, between, caplog):
     async def outer(rows):
-        return await asyncio.create_task(way(home, called, rows))
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(way(home, called, rows))
+        return task.result()
 
     async with Device() as home, Device() as other:
         called = model = await home.deploy(graph_of(outer), name="outer")
@@ -615,10 +617,28 @@ async def test_such_a_wait_in_a_task_ends_or_else_is_logged(what, awaited, caplo
 
     async def in_a_task(*arguments):
         tasks.append(asyncio.create_task(ENDLESS[what](*arguments)))
-        await (tasks[0] if awaited else asyncio.sleep(0.5))
+        await (asyncio.wait(tasks) if awaited else asyncio.sleep(0.5))
 
     async with Device() as device:
         session = await deploy_waiting_for(device, in_a_task)
         assert await call(session, timeout=5) == (("TIMEOUT", 5) if awaited else (None, 0.5))
         await asyncio.wait(tasks)
     assert ("it will never end" in caplog.text) is awaited
+
+
+@virtual
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda depth, item: asyncio.create_task(depth(item)),
+        lambda depth, item: asyncio.gather(asyncio.sleep(1), depth(item)),
+        lambda depth, item: depth.many([item] * 3),
+    ],
+)
+async def test_a_function_that_is_seen_to_await_a_task_which_calls_it_is_refused(again):
+    @mldev.batch
+    async def depth(items):
+        return [item and await again(depth, item - 1) for item in items]
+
+    with pytest.raises(mldev.StateError, match="needs concurrent=True"):
+        await depth(1)
