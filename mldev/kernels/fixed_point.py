@@ -105,11 +105,24 @@ def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     return rescaler(multiplier, exponent)(_array(x))
 
 
+def rescale_in_floats(x: Array, ratio: Array) -> Array:
+    """`round(x * ratio)` in float64, as int32. It saturates at 2**30, far past any output."""
+    steps = _nudged(x * ratio)
+    if x.dtype != np.int32 or ratio.max() > 0.5:
+        steps = steps.clip(-(2**30), 2**30)
+    return steps.astype(np.int32)
+
+
 def rescale_wide(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     """MultiplyByQuantizedMultiplier for int64 accumulators: a 16-bit multiplier, one rounding."""
-    narrow = np.minimum((_array(multiplier) + 2**15) >> 16, 2**15 - 1)
-    bits = np.maximum(15 - _array(exponent), 1)
-    scaled: Array = (_array(x) * narrow + (1 << (bits - 1))) >> bits
+    values, narrow = _array(x), np.minimum((_array(multiplier) + 2**15) >> 16, 2**15 - 1)
+    bits = 15 - _array(exponent)
+    if bits.min() < 1:
+        # The reference has no result here. A few steps already pass every output's range.
+        limit = np.where(bits < 1, 8, 2**62)
+        values = values.clip(-limit, limit)
+        narrow, bits = narrow << (1 - bits).clip(0, 4), np.maximum(bits, 1)
+    scaled: Array = (values * narrow + (1 << (bits - 1))) >> bits
     return scaled
 
 
