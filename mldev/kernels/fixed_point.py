@@ -3,6 +3,7 @@
 The functions take arrays or numbers, and all but `quantize_multiplier` also a formula's terms.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,17 @@ def _array(x: ArrayLike, dtype: DTypeLike = np.int64) -> Any:
 def round_away(x: ArrayLike) -> Array:
     """C's `round`: to the nearest whole number, ties away from zero. The float type is kept."""
     is_single = getattr(x, "dtype", None) == np.float32
-    values = _array(x, np.float32 if is_single else np.float64)
+    rounded: Array = np.trunc(_nudged(_array(x, np.float32 if is_single else np.float64)))
+    return rounded
+
+
+def _nudged(values: Array) -> Array:
+    """What truncates to `round_away(values)`."""
     # Adding a whole half would carry 0.49999997 up to 1. `clip` is a much quicker `copysign` here:
     # a value within the bounds is only doubled, and still truncates to 0.
     under_half = float(np.nextafter(values.dtype.type(0.5), values.dtype.type(0)))
-    rounded: Array = np.trunc(values + values.clip(-under_half, under_half))
-    return rounded
+    nudged: Array = values + values.clip(-under_half, under_half)
+    return nudged
 
 
 def quantize_multiplier(ratio: ArrayLike) -> tuple[Array, Array]:
@@ -77,14 +83,12 @@ def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True)
     left = np.minimum(left, 31).astype(np.int32)
     halves = 2**30 + ((1 << right) >> 1 << 31)
     shrinks = bool(right.all())
-    tie = 2**31 if shrinks else (right > 0) * np.int64(2**31)
+    tie, has_ties = (right > 0) * np.int64(2**31), negatives and right.any()
 
     def rescale(x: Array) -> Array:
         values = x.astype(np.int32)
         total = (values << left if left.any() else values).astype(np.int64) * factor
-        if negatives and right.any():
-            total = np.where(total < 0, total - tie, total)
-        total = total + halves
+        total = total + (np.where(total < 0, halves - tie, halves) if has_ties else halves)
         if shrinks:  # Vector units shift 32-bit lanes more easily.
             result: Array = (total >> 32).astype(np.int32) >> (right - 1).astype(np.int32)
         else:
@@ -135,15 +139,16 @@ def encoder(activation: str | None, info: TensorInfo) -> Function:
     def encode(steps: Array) -> Array:
         codes: Array = steps + zero_point
         # Saturating to the limits of a type is one instruction, and halves the work after it.
-        if bounds == (limits.min, limits.max):
-            return codes.clip(limits.min, limits.max).astype(info.dtype)
         if dtype == np.int16:
             codes = codes.clip(-(2**15), 2**15 - 1).astype(dtype)
+        if bounds == (limits.min, limits.max):
+            return codes.clip(limits.min, limits.max).astype(info.dtype)
         return codes.clip(low, high).astype(info.dtype)
 
     return encode
 
 
+@functools.lru_cache(64)  # A layer asks several times.
 def activation_range(activation: str | None, info: TensorInfo) -> tuple[float, float]:
     """The stored values of `info` that a fused activation lets through, both ends included.
 

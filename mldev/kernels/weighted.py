@@ -148,12 +148,17 @@ class _Integer(Arithmetic):
         super().__init__(formats, layer)
         # Sums of 8-bit data wrap in int32, as the reference's do.
         self._is_long = formats.input.dtype == np.int16 and formats.rounding != "double"
-        cpu, self._origin, self._excess = layer.x.stretch.cpu, formats.input.zero_point, 0
+        cpu, self._origin = layer.x.stretch.cpu, formats.input.zero_point
+        self._excess: int | None = None
         if cpu.byte_multiplier and (excess := self._excess_as_bytes()) is not None:
-            self._multiplier, self._excess = cpu.byte_multiplier, excess
+            self._multiplier = cpu.byte_multiplier
             self._origin = np.iinfo(formats.input.dtype).min - np.iinfo(self._multiplier.inputs).min
+            # Most unsigned weights have an excess, and the rest share their kernels.
+            self._excess = excess if excess or formats.weights.dtype.kind == "u" else None
         else:
             self._multiplier = cpu.short_multiplier if self._fits_shorts() else multipliers.LONGS
+            if layer.x.itemsize == 1 and not isinstance(layer.weights, View):
+                self._origin = 0  # The bias then stands in for a subtraction from each input.
 
     def _excess_as_bytes(self) -> int | None:
         """What brings every weight into int8, if the layer can be summed as bytes."""
@@ -182,14 +187,16 @@ class _Integer(Arithmetic):
     def inputs(self, margins: blocks.Margins) -> View:
         x, dtype = self.layer.x, self._multiplier.inputs
         zero = self.formats.input.zero_point - self._origin
-        if x.dtype == dtype and not self._origin:
-            return blocks.framed(x, margins, zero)
         origin = np.array(self._origin).astype(dtype)
-        return blocks.framed(x, margins, zero, lambda codes: codes.astype(dtype) - origin)
+
+        def convert(codes: Array) -> Array:
+            return codes.astype(dtype) - origin if origin else codes.astype(dtype)
+
+        return blocks.framed(x, margins, zero, convert if origin or x.dtype != dtype else None)
 
     def weights(self) -> Values:
-        weights = self.layer.weights + self._excess if self._excess else self.layer.weights
-        return _as_type(weights, self._multiplier.weights)
+        weights = _as_type(self.layer.weights, self._multiplier.weights)
+        return weights + self._excess if self._excess else weights  # What wrapped, wraps back.
 
     def sums(self) -> Sums:
         multiplier, bias, rescale = self._multiplier, self.bias(self._multiplier.sums), self._rule()
@@ -213,17 +220,13 @@ class _Integer(Arithmetic):
         ratio = formats.input.scale * self.weight_scales(self.layer.channels) / output.scale
         encode = fixed_point.encoder(formats.activation, output)
         if formats.rounding == "float":
-            return lambda totals: encode(_to_int32(fixed_point.round_away(totals * ratio)))
+            return lambda totals: encode(fixed_point.rescale_in_floats(totals, ratio))
         if formats.rounding == "wide":
             wide = fixed_point.quantize_multiplier(ratio)
             # The reference narrows to int32 before it clamps, so a result beyond that wraps.
             return lambda totals: encode(fixed_point.rescale_wide(totals, *wide).astype(np.int32))
         rescale = fixed_point.output_rescaler(ratio, formats.activation, output)
         return lambda totals: encode(rescale(totals.astype(np.int32)))
-
-
-def _to_int32(steps: Array) -> Array:
-    return steps.clip(-(2**30), 2**30).astype(np.int32)
 
 
 def _as_type(values: Values, dtype: DTypeLike) -> Values:

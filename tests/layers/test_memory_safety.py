@@ -109,7 +109,7 @@ UNCHECKED = """
 import numpy, mldev, support.guards
 from mldev.kernels.jit import calls, executable, view
 
-calls.KernelCall._require = lambda *_: None
+calls.KernelCall._refuse = lambda *_: None
 with support.guards.guarded_memory():
     too_long = lambda _, views: [views[0].with_axes([view.Axis(100, 4)]).copy()]
     executable.Executable(too_long, [mldev.TensorInfo([8])])(numpy.zeros((3, 8), "float32"))

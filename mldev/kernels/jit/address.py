@@ -32,13 +32,13 @@ class Address:
         if item.kind == "b":
             return self.load(np.uint8, lanes).astype(bool)
         _check_width(item, lanes)
-        return Value.from_ordered(
+        return Value(
             writer.builder().load(self.code, typ=writer.type_of(item, lanes), align=1), item
         )
 
     def store(self, value: Value) -> None:
         _check_width(value.dtype, value.lanes)
-        writer.builder().store(_storable(value).ordered, self.code, align=1)
+        writer.builder().store(_storable(value).code, self.code, align=1)
 
     def store_first(self, value: Value, count: Value) -> None:
         """Store fewer lanes than the vector has, and leave what lies after them as it is."""
@@ -46,7 +46,7 @@ class Address:
         if not writer.cpu().masks_stores:
             self.store(where(mask, value, self.load(value.dtype, value.lanes)))
             return
-        arguments = [value.ordered, self.code, Value.of(1, np.int32).code, mask.code]
+        arguments = [value.code, self.code, Value.of(1, np.int32).code, mask.code]
         function = writer.declare(
             f"llvm.masked.store.{type_suffix(value)}.p0", ir.VoidType(), arguments
         )

@@ -5,10 +5,9 @@ element only by its position on those axes. So if every position lies within the
 which `KernelCall` checks, then no shape, stride or table can lead a kernel out of its memory.
 """
 
-import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -17,8 +16,9 @@ from numpy.typing import DTypeLike
 from mldev.errors import ValidationError
 from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.cpu import Cpu
-from mldev.kernels.jit.formula import Formula, Recording, Step
-from mldev.kernels.jit.value import Value, where, write_ufunc
+from mldev.kernels.jit.evaluation import Evaluator
+from mldev.kernels.jit.formula import Formula, Recording
+from mldev.kernels.jit.value import Value
 from mldev.kernels.jit.view import Axis, Buffer, View, runs
 from mldev.tensor import Array
 
@@ -54,6 +54,14 @@ class Kernel:
         """The axes of each operand. The first is the target."""
         raise NotImplementedError
 
+    def is_listed(self, axis: str, layout: Sequence[str]) -> bool:
+        """Whether an operand with that layout has a table for the axis."""
+        return axis in self.listed
+
+    def at_once(self, axis: str) -> int:
+        """How many positions on the axis it always takes together."""
+        return 1
+
     def write(self, arguments: "Arguments") -> None:
         """Write the kernel's code."""
         raise NotImplementedError
@@ -71,40 +79,47 @@ class KernelCall:
     ) -> None:
         self.kernel, self.operands, self.target = kernel, operands, operands[0].view
         self.tables = [Buffer(table.nbytes, table) for table in recording.tables]
-        self._per_sample, self._numbers = per_sample, recording.numbers
+        self.per_sample, self.recording = per_sample, recording
         self._lengths: dict[str, int] = {}
         self._strides = [
             self._check_reach(operand, layout)
             for operand, layout in zip(operands, kernel.layouts(), strict=True)
         ]
+        for name, length in self._lengths.items():
+            if length < 1 or length % kernel.at_once(name):
+                self._refuse(f"have {length} {name}s")
 
     def _check_reach(self, operand: Operand, layout: Sequence[str]) -> dict[str, int | None]:
         """Return the stride of each axis, or None for a listed one."""
         view, strides = operand.view, {}
         lowest = highest = view.start
         for name in layout:
-            length = math.prod([axis.length for axis in operand.axes[name]])
-            self._require(self._lengths.setdefault(name, length) == length, f"differ in {name}s")
-            strides[name] = None if name in self.kernel.listed else self._stride(operand, name)
+            positions = 1
             for length, stride, picks in operand.axes[name]:
-                first, last = (0, length - 1) if picks is None else (picks.min(), picks.max())
-                lowest += min(int(first) * stride, int(last) * stride)
-                highest += max(int(first) * stride, int(last) * stride)
-        is_inside = lowest >= 0 and highest + view.itemsize <= view.buffer.size
-        self._require(is_inside, f"reach bytes {lowest} to {highest} of {view.buffer.size}")
+                ends = (0, length - 1) if picks is None else (int(picks.min()), int(picks.max()))
+                low, high = ends if stride > 0 else ends[::-1]
+                lowest, highest = lowest + low * stride, highest + high * stride
+                positions *= length
+            if positions != self._lengths.setdefault(name, positions):
+                self._refuse(f"differ in {name}s")
+            is_listed = self.kernel.is_listed(name, layout)
+            strides[name] = None if is_listed else self._stride(operand, name)
+        if lowest < 0 or highest + view.itemsize > view.buffer.size:
+            self._refuse(f"reach bytes {lowest} to {highest} of {view.buffer.size}")
         return strides
 
-    def _require(self, holds: bool, fault: str) -> None:
-        if not holds:
-            raise ValidationError(f"the operands of a {type(self.kernel).__name__} kernel {fault}")
+    def _refuse(self, fault: str) -> None:
+        raise ValidationError(f"the operands of a {type(self.kernel).__name__} kernel {fault}")
 
     def _group(self, operand: Operand, name: str, samples: int) -> list[Axis]:
-        outer = [Axis(samples, operand.view.buffer.sample_stride)] * (name == self._per_sample)
-        return runs([*outer, *operand.axes[name]])
+        if name != self.per_sample:
+            return runs(operand.axes[name])
+        return runs([Axis(samples, operand.view.buffer.sample_stride), *operand.axes[name]])
 
     def _stride(self, operand: Operand, name: str) -> int:
         only, *others = self._group(operand, name, samples=2) or [Axis(1, 0)]
-        self._require(not others and only.picks is None, f"have uneven {name}s")
+        if others or only.picks is not None:
+            self._refuse(f"have uneven {name}s")
         return only.stride
 
     def record(self, samples: int, places: Mapping[Buffer, int]) -> Iterator[int | Sequence[Axis]]:
@@ -115,14 +130,14 @@ class KernelCall:
         """
         for name in self.kernel.axes:
             length = self._lengths[name]
-            yield from (0, length) if name == self._per_sample else (length, 0)
+            yield from (0, length) if name == self.per_sample else (length, 0)
         for operand, strides in zip(self.operands, self._strides, strict=True):
             yield places[operand.view.buffer] + operand.view.start
             yield operand.view.buffer.constant is None
             for name, stride in strides.items():
                 yield self._group(operand, name, samples) if stride is None else stride
         yield from map(places.__getitem__, self.tables)
-        for number in self._numbers:
+        for number in self.recording.numbers:
             yield int.from_bytes(number.tobytes().ljust(WORD, b"\0"), sys.byteorder, signed=True)
 
 
@@ -156,6 +171,15 @@ class Cursor:
             address += self.offset(axis, position)
         return Cursor(address, self.steps)
 
+    def offsets(self, axis: str, first: Value, count: int) -> list[Value]:
+        """The `offset` of `count` neighbouring positions on a listed axis."""
+        entries = Fields(cast(Address, self.steps[axis]) + first * WORD)
+        return [entries.read() for _ in range(count)]
+
+    def along(self, axis: str, first: Value, count: int) -> list["Cursor"]:
+        """Move to each of those positions."""
+        return [Cursor(self.address + at, self.steps) for at in self.offsets(axis, first, count)]
+
     def load(self, dtype: DTypeLike, lanes: int = 1) -> Value:
         return self.address.load(dtype, lanes)
 
@@ -172,57 +196,18 @@ class Fields:
 
 
 class Arguments:
-    """A call, as its kernel sees it: the `lengths` of the axes, and the `operands`."""
+    """A call, as its kernel sees it: the `lengths` of the axes, `operands` and `formula`."""
 
     def __init__(self, kernel: Kernel, record: Address, arena: Value, samples: Value) -> None:
-        self._formula, read = kernel.formula, Fields(record).read
+        read = Fields(record).read
         self.lengths = {name: read() + read() * samples for name in kernel.axes}
         self.operands = []
         for layout in kernel.layouts():
             address = Address.of(read() + read() * arena)
             steps = {
-                name: Address.of(read()) if name in kernel.listed else read() for name in layout
+                name: Address.of(read()) if kernel.is_listed(name, layout) else read()
+                for name in layout
             }
             self.operands.append(Cursor(address, steps))
-        self._tables = [Address.of(read()) for _ in kernel.dtypes("look_up")]
-        self._numbers = [read(dtype) for dtype in kernel.dtypes("number")]
-
-    def evaluate(self, operands: Sequence[Value], lanes: int) -> Value:
-        """The formula's result, for vectors of its operands. A number fills every lane."""
-        return next(self.evaluate_each(operands[:1], operands[1:], lanes))
-
-    def evaluate_each(
-        self, firsts: Iterable[Value], others: Sequence[Value], lanes: int
-    ) -> Iterator[Value]:
-        """The result for each first operand. Steps that do not depend on it are written once."""
-        shared: dict[int, Value] = {}
-        for first in firsts:
-            values = dict(shared)
-            for position, step in enumerate(self._formula):
-                if position not in shared:
-                    arguments = [values[argument] for argument in step.arguments]
-                    values[position] = self._write(step, arguments, [first, *others]).splat(lanes)
-                    if position and all(argument in shared for argument in step.arguments):
-                        shared[position] = values[position]
-            yield values[position]
-
-    def _write(self, step: Step, arguments: Sequence[Value], operands: Sequence[Value]) -> Value:
-        match step.operation:
-            case "operand":
-                return operands[int(step.detail)]
-            case "number":
-                return self._numbers[int(step.detail)]
-            case "literal":
-                return Value.of(step.detail, step.dtype)
-            case "look_up":
-                return self._tables[int(step.detail)].look_up(arguments[0], step.dtype)
-            case "astype":
-                return arguments[0].astype(step.dtype)
-            case "view":
-                return arguments[0].view(step.dtype)
-            case "clip":
-                return arguments[0].clip(*arguments[1:])
-            case "where":
-                return where(*arguments)
-            case ufunc:
-                return write_ufunc(ufunc, *arguments)
+        tables = [Address.of(read()) for _ in kernel.dtypes("look_up")]
+        self.formula = Evaluator(kernel.formula, tables, list(map(read, kernel.dtypes("number"))))

@@ -29,7 +29,7 @@ class _VectorKernel(Kernel):
                 sources, self.dtypes("operand"), self.repeated, strict=True
             )
         ]
-        return arguments.evaluate(values, self.lanes)
+        return arguments.formula.evaluate(values, self.lanes)
 
 
 def _store(target: Cursor, result: Value, remaining: Value) -> None:

@@ -39,7 +39,7 @@ def _run(script: Value, arguments: Value, samples: Value) -> None:
     """
     header, arrays = Fields(Address.of(script)), Fields(Address.of(arguments))
     group, nb_inputs, nb_ports, nb_calls, ports, calls = (header.read() for _ in range(6))
-    arena = arrays.read()
+    arena, zero = arrays.read(), Value.of(0)
 
     def port(index: Value, first: Value) -> tuple[Address, Address, Value]:
         fields = Fields(Address.of(ports) + index * (2 * WORD))
@@ -51,12 +51,12 @@ def _run(script: Value, arguments: Value, samples: Value) -> None:
             size,
         )
 
-    with loop(samples, group) as first:
+    with loop(samples, group, start=zero) as first:
         count = group.at_most(samples - first)
-        with loop(nb_inputs) as index:
+        with loop(nb_inputs, start=zero) as index:
             array, place, size = port(index, first)
             place.copy_from(array, count * size)
-        with loop(nb_calls) as index:
+        with loop(nb_calls, start=zero) as index:
             fields = Fields(Address.of(calls) + index * (2 * WORD))
             Address.of(fields.read()).call(fields.read(), arena, count)
         with loop(nb_ports, start=nb_inputs) as index:

@@ -28,15 +28,21 @@ class Variable:
 
 @contextlib.contextmanager
 def loop(stop: Value, step: Value | int = 1, start: Value | None = None) -> Iterator[Value]:
-    """`for index in range(start, stop, step)`, for a step above 0."""
+    """`for index in range(start, stop, step)`, for a step above 0.
+
+    With no `start`, it begins at 0 and makes at least one pass, as every axis has a position.
+    """
     builder, counter = writer.builder(), Variable(Value.of(0) if start is None else start)
     body, done = builder.append_basic_block(), builder.append_basic_block()
-    builder.cbranch((counter.value < stop).code, body, done)
+    if start is None:
+        builder.branch(body)
+    else:
+        builder.cbranch((start < stop).code, body, done)
     builder.position_at_end(body)
     index = counter.value
     yield index
-    counter.value = index + step
-    builder.cbranch((counter.value < stop).code, body, done)
+    counter.value = following = index + step
+    builder.cbranch((following < stop).code, body, done)
     builder.position_at_end(done)
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mldev.kernels.jit.calls import KernelCall, Operand
+from mldev.kernels.jit.calls import KernelCall, Operand, offsets
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
 from mldev.kernels.jit.products import NARROWEST_BLOCK, ChannelProducts, Products
-from mldev.kernels.jit.view import Axis, Stretch, View, runs
+from mldev.kernels.jit.view import Axis, View, runs
 
 # For a block of this many registers, the time that a channel takes.
 _CHANNEL_COSTS = {2: 1.0, 1: 1.2, 0.5: 1.5}
@@ -44,11 +44,21 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
         Operand(inputs, source),
         Operand(factors, {"batch": batch, "block": [block], "step": [step]}),
     ]
-    if sums.excess:
-        same = np.full((1, NARROWEST_BLOCK, *by_line.shape[-2:]), sums.excess, weights.dtype)
-        excess = stretch.view(_in_steps(same, NARROWEST_BLOCK, depth))
-        operands.append(Operand(excess, {"step": excess.axes[1:2]}))
+    if sums.excess is not None:
+        excess = _excess(sums, inputs, summed, nb_batch_axes)
+        groups = {"batch": excess.axes[:nb_batch_axes], "row": excess.axes[nb_batch_axes:]}
+        operands.append(Operand(excess, groups))
     return _call(Products, sums, width, outputs, operands)
+
+
+def _excess(sums: Sums, inputs: View, summed: Sequence[int], nb_batch_axes: int) -> View:
+    """What the excess of the weights adds to each sum of a row."""
+    stretch, zero = inputs.stretch, np.zeros((1, 1), np.int32)
+    if not sums.excess:
+        return stretch.view(zero).broadcast_to(inputs.shape[: -len(summed)])
+    weights = np.full((1, *[1] * nb_batch_axes, 1, *summed), sums.excess, sums.multiplier.weights)
+    plain = Sums(sums.multiplier, zero, lambda sums: sums)
+    return stretch.sum_products(plain, inputs, weights, nb_batch_axes)
 
 
 def channel_products_call(sums: Sums, windows: View, weights: Any) -> KernelCall:
@@ -63,14 +73,19 @@ def channel_products_call(sums: Sums, windows: View, weights: Any) -> KernelCall
     if across.stride != channels * windows.itemsize or across.length % together:
         together = 1
     rows = [*pixels, Axis(across.length // together, across.stride * together)]
-    factors = _repeated(stretch, weights.reshape(1, -1, channels), together)
-    width = _block_width(stretch.cpu, channels * together, NARROWEST_BLOCK * sums.multiplier.depth)
+    depth, length = sums.multiplier.depth, channels * together
+    width = _block_width(stretch.cpu, length, NARROWEST_BLOCK * depth)
 
-    def by_tap(view: View, rows: Sequence[Axis], taps: Sequence[Axis]) -> Operand:
-        block = _blocks(view, channels * together, width)
-        return Operand(view, {"batch": [], "row": rows, "block": [block], "step": taps})
-
-    operands = [by_tap(windows, rows, taps), by_tap(factors, [], factors.axes[:1])]
+    by_tap = _repeated(weights.reshape(1, 1, -1, channels), together)
+    factors = stretch.view(_in_taps(by_tap.transpose((0, 3, 1, 2)), width, depth))
+    block, step, _ = factors.axes
+    # A step that only fills up a pair reads the first tap again, with weights of zero.
+    steps = Axis(step.length, 1, np.resize(offsets(runs(taps)), step.length))
+    blocks = _blocks(windows, length, width)
+    operands = [
+        Operand(windows, {"batch": [], "row": rows, "block": [blocks], "step": [steps]}),
+        Operand(factors, {"batch": [], "block": [block], "step": [step]}),
+    ]
     return _call(ChannelProducts, sums, width, channels, operands, together)
 
 
@@ -89,7 +104,7 @@ def _call(
     recording = Recording(sums.finish, [sums.multiplier.sums, *(one.dtype for one in sums.columns)])
     target = stretch.empty((1, *batch, *rows, length), recording.dtype)
     columns = [
-        _repeated(stretch, column, repeats).broadcast_to((1, *batch, length))
+        stretch.view(_repeated(column, repeats)).broadcast_to((1, *batch, length))
         for column in [
             sums.initial,
             *sums.columns,
@@ -143,8 +158,17 @@ def _in_steps(weights: Any, width: int, depth: int) -> Any:
     return np.ascontiguousarray(words.transpose(order)).view(weights.dtype)
 
 
-def _repeated(stretch: Stretch, values: Any, count: int) -> View:
-    """A packed copy with the last axis `count` times in a row."""
+def _in_taps(weights: Any, width: int, depth: int) -> Any:
+    """(1, channels, 1, taps) as (1, blocks, taps, width), in the order of `ChannelProducts`."""
+    steps = _in_steps(weights, width, depth)
+    by_register = steps.reshape(*steps.shape[:3], -1, depth, NARROWEST_BLOCK * depth)
+    return by_register.transpose((0, 1, 2, 4, 3, 5)).copy().reshape(*steps.shape[:2], -1, width)
+
+
+def _repeated(values: Any, count: int) -> Any:
+    """Packed values with the last axis `count` times in a row."""
+    if count == 1 and not isinstance(values, View):
+        return values
     *lead, length = values.shape
     spread = np.broadcast_to(values[..., np.newaxis, :], (*lead, count, length))
-    return stretch.view(spread.copy().reshape(*lead, -1))
+    return spread.copy().reshape(*lead, -1)

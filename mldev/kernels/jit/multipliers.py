@@ -33,10 +33,11 @@ class Sums(NamedTuple):
     The sums start from `initial`, and `finish(sums, *columns)` is the elementwise function that
     makes outputs of them. `initial` and the columns are arrays or views, with a value for each
     output channel. Each weight is `excess` too large, so that it fits the multiplier's type.
+    With None in place of 0, the kernel has no code for that.
     """
 
     multiplier: Multiplier
     initial: Any
     finish: Callable[..., Any]
     columns: tuple[Any, ...] = ()
-    excess: int = 0
+    excess: int | None = None

@@ -1,21 +1,23 @@
 """The kernel that sums products of inputs and weights, for every layer that has weights."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import attrs
 import numpy as np
 
+from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.flow import Variable, loop
 from mldev.kernels.jit.multipliers import Multiplier
-from mldev.kernels.jit.value import Value, intrinsic, join, multiply_add, where
+from mldev.kernels.jit.value import Value, intrinsic, join, multiply_add
 
 _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-# More rows are no quicker, and take longer to compile.
-_MOST_ROWS = 6
+# By the steps taken at once. More rows in a tile are no quicker, and take longer to compile.
+_MOST_ROWS = {1: 6, 2: 4}
+_PANEL_ROWS = 60  # Tiles of every height fill it.
 
 NARROWEST_BLOCK = 4
 """The channels in the smallest register."""
@@ -39,6 +41,13 @@ def _dot(cpu: Cpu, multiplier: Multiplier, total: Value, x: Value, weights: Valu
     return result
 
 
+class _Panel(NamedTuple):
+    """Neighbouring rows, whose inputs stay in the nearest cache from block to block."""
+
+    first: Value
+    size: Value
+
+
 @attrs.frozen
 class Products(Kernel):
     """`target[batch, row, block] = formula(initial[batch, block] + sums, *columns[batch, block])`
@@ -57,7 +66,7 @@ class Products(Kernel):
     multiplier: Multiplier
     width: int
     has_excess: bool
-    """A last operand has weights of the narrowest block, whose sums are taken off every other's."""
+    """A last operand has a number for each row, which is taken off its sums."""
 
     @property
     def registers(self) -> int:
@@ -66,15 +75,24 @@ class Products(Kernel):
 
     @property
     def height(self) -> int:
-        """How many rows share each load of weights."""
+        """How many rows make a tile, and share each load of weights."""
         # The weights need registers too, and so do one input and one product.
         spare = self.cpu.vector_registers - self.registers - 2
-        return min(_MOST_ROWS, spare // self.registers)
+        return min(_MOST_ROWS[self.at_once("step")], spare // self.registers)
+
+    @property
+    def order(self) -> list[int]:
+        """The channel in each lane of the sums."""
+        return list(range(self.width))
 
     def layouts(self) -> list[tuple[str, ...]]:
         target, weights = ("batch", "row", "block"), ("batch", "block", "step")
         columns = [("batch", "block")] * len(self.dtypes("operand"))
-        return [target, self.axes, weights, *columns, *[("step",)] * self.has_excess]
+        return [target, self.axes, weights, *columns, *[("batch", "row")] * self.has_excess]
+
+    def is_listed(self, axis: str, layout: Sequence[str]) -> bool:
+        # The steps of weights are even, which saves a load in the innermost loop.
+        return axis in self.listed and (axis != "step" or "row" in layout)
 
     def write(self, arguments: Arguments) -> None:
         batches, rows = arguments.lengths["batch"], arguments.lengths["row"]
@@ -82,91 +100,85 @@ class Products(Kernel):
             operands = [
                 one.at(batch=batch) if "batch" in one.steps else one for one in arguments.operands
             ]
-            done = Variable(Value.of(0))
-            for height in (self.height, 1):
-                with loop(rows - (height - 1), height, start=done.value) as row:
-                    self._write_rows(arguments, operands, [row + i for i in range(height)])
-                    done.value = row + height
+            with loop(rows, _PANEL_ROWS) as first:
+                panel = _Panel(first, (rows - first).at_most(_PANEL_ROWS))
+                self._write_panel(arguments, operands, panel)
 
-    def _write_rows(
-        self, arguments: Arguments, operands: Sequence[Cursor], rows: Sequence[Value]
-    ) -> None:
-        target, source, weights, initial, *columns = operands
-        blocks, (sums_type, *column_types) = arguments.lengths["block"], self.dtypes("operand")
-        steps, pixels = arguments.lengths["step"], [source.at(row=row) for row in rows]
+    def _write_panel(self, arguments: Arguments, operands: Sequence[Cursor], panel: _Panel) -> None:
+        blocks, steps = arguments.lengths["block"], arguments.lengths["step"]
         if self.has_excess:
-            narrow = attrs.evolve(self, width=NARROWEST_BLOCK)
-            zeros = Value.of(0, sums_type, NARROWEST_BLOCK)
-            excesses = [sums.pick([0]) for sums in narrow.sums(steps, pixels, columns.pop(), zeros)]
+            *operands, excess = operands
         with loop(blocks) as blocks_done:
             block = blocks - 1 - blocks_done
-            start = initial.at(block=block).load(sums_type, self.width)
-            inputs = [pixel.at(block=block) for pixel in pixels]
-            all_sums = self.sums(steps, inputs, weights.at(block=block), start)
-            if self.has_excess:
-                all_sums = list(map(operator.sub, all_sums, excesses))
-            constants = [
-                column.at(block=block).load(dtype, self.width)
-                for column, dtype in zip(columns, column_types, strict=True)
-            ]
-            results = arguments.evaluate_each(all_sums, constants, self.width)
-            for row, result in zip(rows, results, strict=True):
-                target.at(block=block, row=row).address.store(result)
+            target, source, weights, *columns = (one.at(block=block) for one in operands)
+            start, *constants = (
+                column.load(dtype, self.width).pick(self.order)
+                for column, dtype in zip(columns, self.dtypes("operand"), strict=True)
+            )
+            for first, height in self._tiles(panel):
+                pixels = source.along("row", first, height)
+                all_sums = self.sums(steps, pixels, weights, start)
+                if self.has_excess:
+                    excesses = (one.load(np.int32) for one in excess.along("row", first, height))
+                    all_sums = list(map(operator.sub, all_sums, excesses))
+                results = arguments.formula.evaluate_each(all_sums, constants, self.width)
+                places = target.along("row", first, height)
+                for place, result in zip(places, results, strict=True):
+                    place.address.store(result.pick(np.argsort(self.order).tolist()))
+
+    def _tiles(self, panel: _Panel) -> Iterator[tuple[Value, int]]:
+        """The first row and the height in each loop: over whole tiles, and then single rows."""
+        done = Variable(Value.of(0))
+        for height in (self.height, 1):
+            with loop(panel.size - (height - 1), height, start=done.value) as row:
+                yield panel.first + row, height
+                done.value = row + height
 
     def sums(
         self, steps: Value, pixels: Sequence[Cursor], weights: Cursor, start: Value
     ) -> list[Value]:
         """One block's sums for each pixel."""
-        multiplier, lanes = self.multiplier, self.width // self.registers
-        word: Any = f"u{multiplier.depth * multiplier.inputs.itemsize}"
-        totals = [[Variable(part) for part in start.cut(self.registers)] for _ in pixels]
-        with loop(steps) as step:
+        multiplier, at_once = self.multiplier, self.at_once("step")
+        starts = start.cut(self.registers)
+        totals = [list(map(Variable, starts)) for _ in pixels]
+        with loop(steps, at_once) as step:
             factors = weights.at(step=step).load(multiplier.weights, self.width * multiplier.depth)
-            parts, offset = factors.cut(self.registers), pixels[0].offset("step", step)
+            parts, offsets = factors.cut(self.registers), pixels[0].offsets("step", step, at_once)
             for pixel, row in zip(pixels, totals, strict=True):
-                x = (pixel.address + offset).load(word).splat(lanes).view(multiplier.inputs)
-                for total, part in zip(row, parts, strict=True):
+                inputs = self.inputs([pixel.address + offset for offset in offsets])
+                for total, x, part in zip(row, inputs, parts, strict=True):
                     total.value = _dot(self.cpu, multiplier, total.value, x, part)
         return [join([total.value for total in row]) for row in totals]
+
+    def inputs(self, addresses: Sequence[Address]) -> list[Value]:
+        """What each register of weights multiplies, from a pixel's address in each step."""
+        multiplier, lanes = self.multiplier, self.width // self.registers
+        word = addresses[0].load(f"u{multiplier.depth * multiplier.inputs.itemsize}")
+        return [word.splat(lanes).view(multiplier.inputs)] * self.registers
 
 
 @attrs.frozen
 class ChannelProducts(Products):
-    """The same, but a step is one tap of a window, and each channel multiplies its own input."""
+    """The same, but a step is one tap of a window, and each channel multiplies its own input.
+
+    The steps come `multiplier.depth` at a time, with their weights interleaved in `order`.
+    """
 
     @property
     def registers(self) -> int:
         return max(self.multiplier.depth, super().registers)
 
-    def sums(
-        self, steps: Value, pixels: Sequence[Cursor], weights: Cursor, start: Value
-    ) -> list[Value]:
-        multiplier, order = self.multiplier, self._order()
-        totals = [
-            [Variable(part) for part in start.pick(order).cut(self.registers)] for _ in pixels
-        ]
-        with loop(steps, multiplier.depth) as step:
-            # An odd last tap is paired with itself, and with weights of zero.
-            taps = [(steps - 1).at_most(step + i) for i in range(multiplier.depth)]
-            factors = [weights.at(step=tap).load(multiplier.weights, self.width) for tap in taps]
-            factors[1:] = [where(step + 1 < steps, second, 0) for second in factors[1:]]
-            parts = self._interleaved(factors)
-            offsets = [pixels[0].offset("step", tap) for tap in taps]
-            for pixel, row in zip(pixels, totals, strict=True):
-                xs = [(pixel.address + at).load(multiplier.inputs, self.width) for at in offsets]
-                for total, x, part in zip(row, self._interleaved(xs), parts, strict=True):
-                    total.value = _dot(self.cpu, multiplier, total.value, x, part)
-        natural = np.argsort(order).tolist()
-        return [join([total.value for total in row]).pick(natural) for row in totals]
-
-    def _order(self) -> list[int]:
-        """The channel in each lane of the sums. x86 pairs lanes within each 16 bytes."""
-        channels = np.arange(self.width).reshape(-1, self.multiplier.depth, 4)
+    @property
+    def order(self) -> list[int]:
+        """x86 pairs lanes within each 16 bytes."""
+        channels = np.arange(self.width).reshape(-1, self.multiplier.depth, NARROWEST_BLOCK)
         order: list[int] = channels.swapaxes(0, 1).ravel().tolist()
         return order
 
-    def _interleaved(self, taps: Sequence[Value]) -> list[Value]:
-        """For each register, its channels' values at one tap or at two."""
-        lanes = np.add.outer(self._order(), self.width * np.arange(len(taps)))
-        parts = lanes.reshape(self.registers, -1).tolist()
-        return [taps[0].pick(part, taps[-1]) for part in parts]
+    def at_once(self, axis: str) -> int:
+        return self.multiplier.depth if axis == "step" else 1
+
+    def inputs(self, addresses: Sequence[Address]) -> list[Value]:
+        taps = [address.load(self.multiplier.inputs, self.width) for address in addresses]
+        lanes = np.add.outer(self.order, self.width * np.arange(len(taps)))
+        return [taps[0].pick(part, taps[-1]) for part in lanes.reshape(self.registers, -1).tolist()]

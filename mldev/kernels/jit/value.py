@@ -11,22 +11,6 @@ from numpy.typing import DTypeLike
 from mldev.kernels.jit import writer
 
 
-def _is_split(dtype: np.dtype[Any], lanes: int) -> bool:
-    """Whether such a vector is held with its even lanes first, and then its odd ones.
-
-    On x86, 32-bit lanes then widen, multiply and narrow again without leaving their place.
-    """
-    return lanes > 1 and dtype == np.int64 and writer.cpu().is_x86
-
-
-def _split(code: Any, lanes: int) -> Any:
-    return writer.shuffle(code, code, [*range(0, lanes, 2), *range(1, lanes, 2)])
-
-
-def _interleaving(lanes: int) -> list[int]:
-    return [lane // 2 + lane % 2 * (lanes // 2) for lane in range(lanes)]
-
-
 class Value(NDArrayOperatorsMixin):
     """A number or a vector. Operators and NumPy's ufuncs work on values of one type."""
 
@@ -44,20 +28,6 @@ class Value(NDArrayOperatorsMixin):
     def lane_numbers(cls, lanes: int) -> "Value":
         return cls(writer.constant(tuple(range(lanes)), np.dtype(np.int8)), np.int8)
 
-    @classmethod
-    def from_ordered(cls, code: Any, dtype: DTypeLike) -> "Value":
-        """The value of code whose lanes are in their natural order."""
-        value = cls(code, dtype)
-        is_split = _is_split(value.dtype, value.lanes)
-        return cls(_split(code, value.lanes), dtype) if is_split else value
-
-    @property
-    def ordered(self) -> Any:
-        """The code, with its lanes in their natural order."""
-        if _is_split(self.dtype, self.lanes):
-            return writer.shuffle(self.code, self.code, _interleaving(self.lanes))
-        return self.code
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **_: Any) -> "Value":
         return write_ufunc(ufunc, *operands)
 
@@ -70,43 +40,34 @@ class Value(NDArrayOperatorsMixin):
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The listed lanes, where those of `other` follow this vector's."""
+        if list(lanes) == list(range(self.lanes)):
+            return self
         if len(lanes) == 1:
             lane = Value.of(lanes[0], np.int32).code
-            return Value(writer.builder().extract_element(self.ordered, lane), self.dtype)
+            return Value(writer.builder().extract_element(self.code, lane), self.dtype)
         second = self if other is None else other
-        return Value.from_ordered(writer.shuffle(self.ordered, second.ordered, lanes), self.dtype)
+        return Value(writer.shuffle(self.code, second.code, lanes), self.dtype)
 
     def cut(self, count: int) -> list["Value"]:
         """That many equal pieces."""
         size = self.lanes // count
-        if count == 1:
-            return [self]
         return [self.pick(range(start, start + size)) for start in range(0, self.lanes, size)]
 
     def view(self, dtype: DTypeLike) -> "Value":
         """The same bytes as another type."""
         target = np.dtype(dtype)
         kind = writer.type_of(target, self.lanes * self.dtype.itemsize // target.itemsize)
-        return Value.from_ordered(writer.builder().bitcast(self.ordered, kind), target)
+        return Value(writer.builder().bitcast(self.code, kind), target)
 
     def astype(self, dtype: DTypeLike) -> "Value":
         """Convert as C does: integers wrap, and floats are truncated."""
-        source, target, lanes, builder = self.dtype, np.dtype(dtype), self.lanes, writer.builder()
+        source, target = self.dtype, np.dtype(dtype)
         if target == source:
             return self
         if target.kind == "b":
             return write_ufunc(np.not_equal, self, 0)
-        if _is_split(target, lanes) and np.can_cast(source, np.int32):
-            words = self.astype(np.int32).code
-            pairs = Value(builder.bitcast(words, writer.type_of(target, lanes // 2)), target)
-            even, odd = (pairs << 32) >> 32, pairs >> 32
-            return Value(writer.shuffle(even.code, odd.code, range(lanes)), target)
-        if _is_split(source, lanes) and np.can_cast(target, np.int32):
-            halves = builder.bitcast(self.code, writer.type_of(np.dtype(np.int32), 2 * lanes))
-            lower = [2 * lane for lane in _interleaving(lanes)]
-            return Value(writer.shuffle(halves, halves, lower), np.int32).astype(target)
-        return Value.from_ordered(
-            _conversion(source, target)(self.ordered, writer.type_of(target, lanes)), target
+        return Value(
+            _conversion(source, target)(self.code, writer.type_of(target, self.lanes)), target
         )
 
     def at_most(self, high: "Value | float") -> "Value":
@@ -148,10 +109,7 @@ def write_ufunc(ufunc: np.ufunc, *operands: Value | float) -> Value:
 def where(condition: Value, chosen: Value | float, other: Value | float) -> Value:
     """`np.where`."""
     first, second = _alike([chosen, other], condition.lanes)
-    mask = condition.code
-    if _is_split(first.dtype, condition.lanes):
-        mask = _split(mask, condition.lanes)
-    return Value(writer.builder().select(mask, first.code, second.code), first.dtype)
+    return Value(writer.builder().select(condition.code, first.code, second.code), first.dtype)
 
 
 def join(values: Sequence[Value]) -> Value:
@@ -197,10 +155,7 @@ def _comparison(symbol: str) -> Callable[..., Value]:
     def compare(a: Value, b: Value) -> Value:
         real = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         name = {"i": "icmp_signed", "f": real}.get(a.dtype.kind, "icmp_unsigned")
-        mask = getattr(writer.builder(), name)(symbol, a.code, b.code)
-        if _is_split(a.dtype, a.lanes):
-            mask = writer.shuffle(mask, mask, _interleaving(a.lanes))
-        return Value(mask, bool)
+        return Value(getattr(writer.builder(), name)(symbol, a.code, b.code), bool)
 
     return compare
 
