@@ -73,6 +73,17 @@ def test_layers_equal_litert(rng, number_format):
 
 
 @pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
+def test_layers_that_write_the_next_one_s_input_equal_litert(rng, number_format):
+    """One whose last block spills, or whose result is also an output, has to write it as it is."""
+    for channels, nb_outputs in (8, 1), (32, 1), (33, 1), (32, 3):
+        ops = layers.separable_layers(rng, number_format, channels)
+        model = tflite.build(*ops, outputs=[op.outputs[0] for op in ops[-nb_outputs:]])
+        with guarded_memory():
+            tflite.assert_matches(model, tflite.random_cases(rng, ops[0].inputs[:1]))
+
+
+@pytest.mark.usefixtures("processor")
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
 def test_operators_equal_litert(dtype):
     for name, types in documented_types().items():

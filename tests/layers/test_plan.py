@@ -17,8 +17,10 @@ import mldev
 from mldev import TensorInfo, descriptors
 from mldev.graph import plan
 from mldev.kernels import gil
-from mldev.kernels.jit import compiler, executable
+from mldev.kernels.jit import compiler, executable, multipliers
+from mldev.kernels.jit.builder import StretchBuilder
 from mldev.kernels.jit.calls import KernelCall
+from mldev.kernels.jit.fusion import fused
 from mldev.loaders import load_graph
 from support import layers, tflite
 from support.layers import pick
@@ -27,6 +29,15 @@ from support.layers import pick
 def test_groups_keep_samples_in_order(rng, monkeypatch):
     monkeypatch.setattr(executable, "LARGEST_GROUP", 3)
     layers.check(rng, layers.convolution(rng, "int8"), count=11)
+
+
+@pytest.mark.parametrize(("nb_readers", "nb_calls"), [(1, 1), (2, 3)])
+def test_a_layer_converts_its_result_for_its_only_reader(nb_readers, nb_calls):
+    stretch, weights = StretchBuilder(), np.ones((1, 32, 4), np.float32)
+    sums = multipliers.Sums(multipliers.FLOATS, np.zeros((1, 32), np.float32), lambda y: y)
+    y = stretch.sum_products(sums, stretch.empty((1, 5, 4), np.float32), weights, 0)
+    results = [stretch.map(lambda y: y.astype(np.int16), [y]).buffer for _ in range(nb_readers)]
+    assert len(fused(stretch.calls, results)) == nb_calls
 
 
 def random_workload(rng, tensors):

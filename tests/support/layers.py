@@ -38,12 +38,12 @@ def activations(rng, shape, dtype, scale=None):
     return Tensor(shape, dtype, scale or random_scale(rng), 0 if dtype == "int16" else zero_point)
 
 
-def operands(rng, number_format, shapes, axis=0):
+def operands(rng, number_format, shapes, axis=0, x=None):
     """The input, weights, bias and output. The output's scale keeps most values unclamped."""
     input_shape, weight_shape, output_shape = shapes
     channels = weight_shape[axis]
     dtype = "float32" if "hybrid" in number_format else number_format.split()[0]
-    x = activations(rng, input_shape, dtype)
+    x = x or activations(rng, input_shape, dtype)
     if number_format == "float32":
         # Long sums stay small too, so that an activation does not leave only their rounding errors.
         spread = min(0.3, 50 * channels / math.prod(weight_shape))
@@ -135,6 +135,20 @@ def fully_connected(rng, number_format, most=40):
         asymmetricQuantizeInputs=pick(rng, False, True),
         **_common_options(rng, number_format),
     )
+
+
+def separable_layers(rng, number_format, channels):
+    """Pointwise, depthwise and pointwise again, each reading the one before."""
+    image, x, ops = (1, *sizes(rng, 2, 12)), None, []
+    shape = (*image, channels)
+    pointwise = "CONV_2D", "Conv2DOptions", (channels, 1, 1, channels), 0
+    depthwise = "DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions", (1, 3, 3, channels), 3
+    for name, table, weight_shape, axis in pointwise, depthwise, pointwise:
+        *tensors, x = operands(rng, number_format, (shape, weight_shape, shape), axis, x)
+        options = {"strideH": 1, "strideW": 1, "padding": tflite.SAME}
+        activation = pick(rng, tflite.NONE, tflite.NONE, *tflite.ACTIVATIONS)
+        ops.append(Op(name, tensors, [x], table, fusedActivationFunction=activation, **options))
+    return ops
 
 
 def pool(rng, name, dtype):

@@ -14,6 +14,7 @@ from mldev.kernels.jit.builder import StretchBuilder
 from mldev.kernels.jit.calls import WORD, Fields, offsets
 from mldev.kernels.jit.compiler import compiled
 from mldev.kernels.jit.flow import loop
+from mldev.kernels.jit.fusion import fused
 from mldev.kernels.jit.value import Value
 from mldev.kernels.jit.view import Axis, Buffer, Stretch, View
 from mldev.tensor import Array, TensorInfo
@@ -141,6 +142,7 @@ class Executable:
         self.only_makes_views = not stretch.calls
         results = [result if result.is_whole else result.copy() for result in results]
 
+        stretch.calls = fused(stretch.calls, {result.buffer for result in results})
         read = {operand.view.buffer for call in stretch.calls for operand in call.operands}
         read.update(result.buffer for result in results)
         self._inputs = [(i, inputs[i]) for i, view in enumerate(sources) if view.buffer in read]

@@ -4,6 +4,7 @@ The function runs once, on `Term`s. Python's numbers become part of the code. Nu
 arrays become data, so layers that differ only in those share their code.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -35,11 +36,13 @@ class Step(NamedTuple):
 Formula = tuple[Step, ...]
 """Its last step is its result."""
 
+_Fields = tuple[Operation, np.dtype[Any], tuple[int, ...], float]
+
 
 @functools.lru_cache(1024)
-def _shared(formula: Formula) -> Formula:
+def _shared(steps: tuple[_Fields, ...]) -> Formula:
     """One copy for all like layers, since the garbage collector visits every step that is kept."""
-    return formula
+    return tuple(map(Step._make, steps))
 
 
 class Recording:
@@ -52,24 +55,35 @@ class Recording:
         self.arrays: list[Array] = []
         self.numbers: list[Array] = []
         self.tables: list[Array] = []
-        self._steps: list[Step] = []
+        self._steps: list[_Fields] = []
         self._nb_inputs = len(dtypes)
         inputs = [self.add("operand", dtype, detail=index) for index, dtype in enumerate(dtypes)]
         result = function(*inputs)
         self.dtype = self.add("astype", result.dtype, result).dtype
         self.formula = _shared(tuple(self._steps))
+        self._steps.clear()
+
+    def then(self, other: "Recording") -> "Recording":
+        """That of `other`'s function of this one's result. It has met no array and no table."""
+        steps, result = list[_Fields](self.formula), len(self.formula) - 1
+        for operation, dtype, arguments, detail in other.formula[1:]:
+            position = detail + len(self.numbers) if operation == "number" else detail
+            steps.append((operation, dtype, tuple([result + one for one in arguments]), position))
+        joint = copy.copy(self)
+        joint.formula, joint.dtype = _shared(tuple(steps)), other.dtype
+        joint.numbers = self.numbers + other.numbers
+        return joint
 
     def add(
-        self, operation: Operation, dtype: DTypeLike, *arguments: "Term", detail: float = 0
+        self, operation: Operation, dtype: np.dtype[Any], *arguments: "Term", detail: float = 0
     ) -> "Term":
-        step = Step(operation, np.dtype(dtype), tuple([one.position for one in arguments]), detail)
-        self._steps.append(step)
-        return Term(self, len(self._steps) - 1, step.dtype)
+        self._steps.append((operation, dtype, tuple([one.position for one in arguments]), detail))
+        return Term(self, len(self._steps) - 1, dtype)
 
     def term(self, value: Any, dtype: np.dtype[Any]) -> "Term":
         """Any operand, as a term of that type."""
         if isinstance(value, Term):
-            return value.astype(dtype)
+            return value if value.dtype == dtype else value.astype(dtype)
         if not isinstance(value, np.ndarray | np.generic):
             return self.add("literal", dtype, detail=value)
         if value.size == 1:
@@ -97,7 +111,7 @@ class Term(NDArrayOperatorsMixin):
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *operands: Any, out: "tuple[Term] | None" = None
     ) -> "Term":
-        kinds = tuple(getattr(one, "dtype", type(one)) for one in operands)
+        kinds = [getattr(one, "dtype", type(one)) for one in operands]
         *dtypes, result = ufunc.resolve_dtypes((*kinds, None))
         term = self._recording.add(ufunc, result, *map(self._recording.term, operands, dtypes))
         return term if out is None else out[0]._become(term)
@@ -117,11 +131,11 @@ class Term(NDArrayOperatorsMixin):
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Term":
         if self.dtype == dtype:
             return Term(self._recording, self.position, self.dtype)
-        return self._recording.add("astype", dtype, self)
+        return self._recording.add("astype", np.dtype(dtype), self)
 
     def view(self, dtype: DTypeLike) -> "Term":
         """The same bits as another type of the same size."""
-        return self._recording.add("view", dtype, self)
+        return self._recording.add("view", np.dtype(dtype), self)
 
     def clip(self, low: Any, high: Any, out: "Term | None" = None) -> "Term":
         dtype = np.result_type(self.dtype, _kind(low), _kind(high))
