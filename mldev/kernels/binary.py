@@ -143,7 +143,9 @@ def _comparison(compare: Function, operands: Operands) -> Function:
 _SIGNED = ("int8", "int16", "int32")
 
 ARITHMETIC = {
-    "add": Operation(NUMERIC, np.add, partial(_sum, np.add), fusible=True, generated=NUMERIC),
+    "add": Operation(
+        NUMERIC, np.add, partial(_sum, np.add), fusible=True, generated=NUMERIC, commutes=True
+    ),
     "sub": Operation(
         NUMERIC, np.subtract, partial(_sum, np.subtract), fusible=True, generated=NUMERIC
     ),

@@ -28,9 +28,11 @@ def _frame(result: Array, margins: Margins, value: Any) -> Array:
     """Fill the margins of `result`, and return what lies within them."""
     for axis, (before, after) in enumerate(margins, 1):
         lead, end = (slice(None),) * axis, result.shape[axis] - after
-        if before or after:
+        if before == after == 1:  # The usual frame takes half the calls.
+            result[*lead, ::end] = value
+        elif before or after:
             result[*lead, :before] = result[*lead, end:] = value
-            result = result[*lead, before:end]
+        result = result[*lead, before:end]
     return result
 
 
@@ -62,7 +64,7 @@ def framed(
 ) -> View:
     """A packed view of the elementwise `convert(x, *others)`, padded with `value`."""
     if convert is None:
-        is_ready = x.is_packed and not np.any(margins)
+        is_ready = x.is_packed and not any(map(any, margins))
         return x if is_ready else cast(View, pad(cast(Array, x), margins, value))
     dtype = Recording(convert, [one.dtype for one in (x, *others)]).dtype
     result = x.stretch.empty((1, *grown(x.shape[1:], margins)), dtype)

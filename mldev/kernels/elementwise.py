@@ -76,6 +76,8 @@ class Operation:
     fusible: bool = False
     check: Callable[[Operands], Callable[[Array], None] | None] | None = None
     generated: tuple[str, ...] = ()
+    commutes: bool = False
+    """The coarser input then goes first, so that both orders share their code."""
 
 
 def uses_scales(tensor: TensorInfo) -> bool:
@@ -105,6 +107,12 @@ def takes_views(operation: Operation, operands: Operands) -> bool:
 
 def prepare(operation: Operation, operands: Operands) -> Function:
     """The kernel of an operation on one or two inputs."""
+    if operation.commutes and operands.inputs[0].scale < operands.inputs[1].scale:
+        swapped = attrs.evolve(
+            operands, inputs=operands.inputs[::-1], constants=operands.constants[::-1]
+        )
+        kernel = prepare(operation, swapped)
+        return lambda a, b: kernel(b, a)
     if operands.quantized and operation.quantized:
         formula = operation.quantized(operands)
     else:

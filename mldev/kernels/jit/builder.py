@@ -1,5 +1,6 @@
 """Collects the calls that a run of layers comes to."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ _Columns = tuple[Axis, ...]
 """One axis of each operand."""
 
 _FEWEST_LANES = 4
+_SPREAD_BYTES = 4 << 10
 
 
 class StretchBuilder:
@@ -51,7 +53,7 @@ class StretchBuilder:
         ]
 
     def copy(self, value: Any, target: View) -> None:
-        source = value if isinstance(value, View) else np.asarray(value, target.dtype)
+        source = value if isinstance(value, View) else _constant(value, target)
         (source,) = self._broadcast([source], target.shape)
         # All types share the code for bytes, or else that for their size.
         pair, size = [target, source], target.itemsize
@@ -121,6 +123,14 @@ class StretchBuilder:
         if lanes < _FEWEST_LANES or is_strided or (recording.tables and not can_look_up):
             return 1, (True,) * len(views)
         return lanes, tuple(not axis.stride for axis in axes)
+
+
+def _constant(value: Any, target: View) -> Array:
+    """A number is spread over short rows, so that filling them needs no kernel of its own."""
+    array, row = np.asarray(value, target.dtype), target.shape[1:]
+    while math.prod(row) * target.itemsize > _SPREAD_BYTES:
+        row = row[1:]
+    return np.full(row, array.flat[0]) if array.size == 1 else array
 
 
 def _axes(views: Sequence[View], chosen: Sequence[int] | None = None) -> list[_Columns]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Body: TypeAlias = Callable[[Value, Value, Value], None]
 """Writes the code of a function of three int64 values."""
 
 _NB_ARGUMENTS = 3
+_FUNCTIONS_IN_A_MODULE = 3  # LLVM takes a millisecond or two to start on each module.
 
 _addresses: dict[tuple[Body, Cpu], int] = {}
 _numbers = itertools.count()
@@ -45,17 +47,36 @@ def _machine_and_engine(cpu: Cpu) -> tuple[Any, Any]:
 
 
 def _compile(bodies: Sequence[Body], cpu: Cpu) -> None:
-    """All in one module, since LLVM takes a millisecond to start on each."""
+    """While LLVM turns one module into machine code on a thread, Python writes the next."""
     machine, engine = _machine_and_engine(cpu)
     names = {body: f"kernel{next(_numbers)}" for body in bodies}
+    texts = (_written(body, name, cpu) for body, name in names.items())
+    module_texts = [next(texts)]
+    while module_texts:
+        engine.add_module(_optimized(module_texts, machine))
+        generating = threading.Thread(target=engine.finalize_object, name="mldev-compiler")
+        generating.start()
+        try:
+            module_texts = list(itertools.islice(texts, _FUNCTIONS_IN_A_MODULE))
+        finally:
+            generating.join()
+    for body, name in names.items():
+        _addresses[body, cpu] = engine.get_function_address(name)
+
+
+def _written(body: Body, name: str, cpu: Cpu) -> str:
+    with new_function(name, _NB_ARGUMENTS, cpu) as function:
+        body(*(Value(argument, "int64") for argument in function.args))
+    function.module.triple = ""
+    offer_gil()
+    return str(function.module)
+
+
+def _optimized(texts: Sequence[str], machine: Any) -> Any:
     module = llvm.parse_assembly("")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for body, name in names.items():
-        with new_function(name, _NB_ARGUMENTS, cpu) as function:
-            body(*(Value(argument, "int64") for argument in function.args))
-        function.module.triple = module.triple
-        offer_gil()
-        module.link_in(llvm.parse_assembly(str(function.module)))
+    for text in texts:
+        module.link_in(llvm.parse_assembly(text))
     module.verify()  # This raises, where LLVM's passes would abort the process.
     # Kernels are vectorized and unrolled as they are written, so a few quick passes do.
     passes = llvm.create_new_module_pass_manager()
@@ -63,6 +84,4 @@ def _compile(bodies: Sequence[Body], cpu: Cpu) -> None:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-    engine.add_module(module)
-    for body, name in names.items():
-        _addresses[body, cpu] = engine.get_function_address(name)
+    return module

@@ -87,7 +87,8 @@ class _Script:
 
         self._header = [group, nb_inputs, len(ports), len(stretch.calls)]
         self._ports = [(places[buffer], buffer.size) for buffer in ports]
-        self._codes = compiled([call.kernel for call in stretch.calls], stretch.cpu)
+        kernels = [call.kernel for call in stretch.calls]
+        self.runner, *self._codes = compiled([_run, *kernels], stretch.cpu)
         self._records = [list(call.record(group, places)) for call in stretch.calls]
         self._tables: dict[Any, int] = {}
 
@@ -153,7 +154,7 @@ class Executable:
         if self._script.table_bytes <= _TABLES_AT_LOAD_BYTES:
             self._script.address()
         self._pack = struct.Struct(f"{1 + len(ports)}q").pack
-        self._native = _SIGNATURE(*compiled([_run], stretch.cpu))
+        self._native = _SIGNATURE(self._script.runner)
         self._arena = arena or memory.Arena()
 
     def __call__(self, *arrays: Array) -> list[Array]:

@@ -55,8 +55,10 @@ def merged(rows: Iterable[Sequence[Axis]]) -> list[tuple[Axis, ...]]:
     return result
 
 
-def runs(axes: Iterable[Axis]) -> list[Axis]:
+def runs(axes: Sequence[Axis]) -> list[Axis]:
     """The fewest axes that walk one view."""
+    if len(axes) < 2:
+        return [axis for axis in axes if axis.length != 1 or axis.picks is not None]
     return [axis for (axis,) in merged(zip(axes))]
 
 
@@ -112,7 +114,7 @@ class Stretch(Protocol):
         """`y[*pixel, channel] = sum(windows[*pixel, *tap, channel] * weights[*tap, channel])`"""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)  # Nothing changes one, but a frozen class is three times as slow to make.
 class View:
     """Elements of a buffer, from byte `start` on, with the part of NumPy's interface that moves.
 

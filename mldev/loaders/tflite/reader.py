@@ -80,6 +80,7 @@ class ModelFile:
         self._data, self.signature = data, signature
         self._model = circle.Model.Model.GetRootAs(data, 0)
         self._nb_operands = self._dense_bytes = 0
+        self._tensors: dict[int, Any] = {}
         self._infos: dict[int, TensorInfo] = {}
         self._variable_flags: dict[int, bool] = {}
         self._expanded: dict[int, Array] = {}
@@ -190,12 +191,14 @@ class ModelFile:
 
     def _read_info(self, index: int) -> TensorInfo:
         tensor = self._tensor(index)
-        kind = _type_name(tensor)
-        quantization = tensor.Quantization()
+        kind, quantization = _type_name(tensor), tensor.Quantization()
         for present, feature in (
             (kind.lower() not in _PLAIN_TYPES, f"tensors of type {kind}"),
             (tensor.Sparsity() and index not in self._densified, "sparse tensors without DENSIFY"),
-            (tensor.IsVariable() and self._stored(tensor), "variable tensors with a stored value"),
+            (
+                self.is_variable(index) and self._stored(tensor),
+                "variable tensors with a stored value",
+            ),
             # circle's compression_type has the slot of TFLite's external_buffer.
             (tensor.CompressionType(), "compressed or external weights"),
             (quantization and quantization.DetailsType(), "blockwise or custom quantization"),
@@ -247,10 +250,12 @@ class ModelFile:
         return None
 
     def _tensor(self, index: int) -> Any:
-        return _item(self._subgraph, "Tensors", index)
+        if index not in self._tensors:
+            self._tensors[index] = _item(self._subgraph, "Tensors", index)
+        return self._tensors[index]
 
     def _stored(self, tensor: Any) -> memoryview:
-        return self._buffer(tensor.Buffer()) if tensor.Buffer() else memoryview(b"")
+        return self._buffer(index) if (index := tensor.Buffer()) else memoryview(b"")
 
     def _entries_of(self, signature: Any, role: Role, order: list[int]) -> dict[str, int]:
         """A signature's tensors by name, in the subgraph's order."""
