@@ -47,6 +47,8 @@ _JSON_BLOCK = 512  # More objects would not stay in the cache.
 _TOP = 50  # The rows among which the header is looked for.
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
+# A quoted cell may span lines, and go on past the end of a sample of them.
+_QUOTED = re.compile(r'(?<![^\s,;|])(?:"[^"]*+"?)++')
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
@@ -182,7 +184,8 @@ class TableReader:
 def read_table(text: TextIO, is_known: _Test, min_cells: int = 1) -> TableReader:
     """`is_known` tells the caller's headings. The header and the data have `min_cells` or more."""
     sample = list(islice((line for line in text if line.strip() and line[0] != "#"), _TOP * 2))
-    if re.match(r'\s*(\[\s*)?\{\s*"', "".join(sample[:3])):
+    # Objects below a banner are no CSV either.
+    if re.match(r'\s*(\[\s*)?\{\s*"|(.*\n){1,3}\{"\w.*\}\n\{"\w', "".join(sample[:5])):
         return _JsonLines(text)
     return _Csv(text, _separator(sample), is_known, min_cells)
 
@@ -206,6 +209,7 @@ class _JsonLines(TableReader):
 
     def all_headings(self) -> list[str]:
         deque(self._blocks(_JSON_BLOCK), 0)
+        self.first_row += [""] * (len(self.headings) - len(self.first_row))
         return self.headings
 
     def _blocks(self, size: int) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
@@ -213,7 +217,9 @@ class _JsonLines(TableReader):
         line, known = 1, set(self.headings)
         while texts := list(map(str.strip, islice(self._text, size))):
             block = Column(list(range(line, line := line + len(texts))), texts).only(texts)
-            rows = _objects(block.cells) or block.parse(_object, "one JSON object")
+            rows = _objects(block.cells) or block.parse(_object, "one JSON object a line")
+            if "".join(texts).count("{") > len(rows):
+                rows = [dict(_flattened(row)) for row in rows]
             if not known.issuperset(chain.from_iterable(rows)):
                 self.headings = list(dict.fromkeys(chain(self.headings, *rows)))
                 _limit("the table", len(known := set(self.headings)), _MAX_COLUMNS, "columns")
@@ -233,6 +239,14 @@ def _objects(lines: list[str]) -> list[dict[str, Any]]:
 def _object(line: str) -> dict[str, Any]:
     (row,) = _objects([line])
     return row
+
+
+def _flattened(row: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if isinstance(value, dict) and len(path + key) < 200:  # This bounds the depth too.
+            yield from _flattened(value, f"{path}{key}.")
+        else:
+            yield path + key, value
 
 
 class _Csv(TableReader):
@@ -277,8 +291,9 @@ class _Csv(TableReader):
 def _separator(sample: list[str]) -> str:
     # csv.Sniffer takes the decimal commas of "1;0,5" for separators, and a title defeats it. Each
     # row votes for its first separator. A comma before a digit or a space may be part of a cell.
-    firsts = (re.search(r"[;\t|]|,(?![\d ])", re.sub(r'"[^"]*"', "x", row)) for row in sample)
-    return statistics.mode([first[0] if first else "," for first in firsts] or ",")
+    rows = _QUOTED.sub("x", "".join(sample)).removesuffix("\n").split("\n")
+    firsts = (re.search(r"[;\t|]|,(?![\d ])", row) for row in rows)
+    return statistics.mode([first[0] if first else "," for first in firsts])
 
 
 def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[int, list[str]]]:

@@ -44,8 +44,8 @@ def _as_batches(batches: Any, field: str) -> int:
 
 def _is_stored_table(text: str, path: str | os.PathLike[str]) -> bool:
     """A stored table is one JSON object. JSON Lines has several, or a name that says so."""
-    name = os.fspath(path).lower()
-    is_lines = ".jsonl" in name[-9:] or re.match(r"\s*\{.*\}\s*\n\s*\{", text)
+    name = os.fspath(path).lower().removesuffix(".gz")
+    is_lines = name.endswith((".jsonl", ".ndjson")) or re.match(r"\s*\{.*\}\s*\n\s*\{", text)
     return not is_lines and (text.lstrip().startswith("{") or name.endswith(".json"))
 
 
@@ -259,9 +259,9 @@ class Table(BuiltinTimingModel):
             stream.write(data)
 
     def __attrs_post_init__(self) -> None:
-        for field, rows in ("spread", self.spread), ("stalls", self.stalls):
-            if unmatched := rows.keys() - self.times.keys():
-                raise ValidationError(f"{field}: times has no row for {min(unmatched)} batches")
+        for field, base in ("spread", "times"), ("stalls", "spread"):
+            if unmatched := getattr(self, field).keys() - getattr(self, base).keys():
+                raise ValidationError(f"{field}: {base} has no row for {min(unmatched)} batches")
 
     @functools.cached_property
     def _counts(self) -> list[int]:

@@ -14,8 +14,9 @@ _TIME = re.compile(r"\b(time|latency|duration|elapsed|mean|avg|average)\b")
 _MEAN = re.compile(r"\b(mean|avg|average)\b")
 _NOT_A_RUN_TIME = re.compile(
     r"\bper (?!batch|run|call|iter)|\b(throughput|std|stdev|stddev|sd|deviation|error|timestamp"
-    r"|(t?p|q|perc|pctl?) ?\d+|9\d|\d+th|pct|percentile|quantile|median|min|max"
-    r"|tail|peak|best|worst|fastest|slowest)\b"
+    r"|(t?p|q|perc|pctl?) ?\d+|lat(ency)? ?\d\d+|9\d+|\d+th|pct|percentile|quantile|med(ian)?"
+    r"|m(in|ax)(imum)?|variance|tail|peak|best|worst|fastest|slowest|lowest|highest)\b"
+    r"|^(model )?(load|init|compil|build|warm ?up|cold|first)\w* (\w+ )?(time|latency|[mun]?s)\b"
 )
 _REPEATS = re.compile(r"((nb|num|n|number of) )?(runs|trials|iters|iterations|reps|repeats|calls)")
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")

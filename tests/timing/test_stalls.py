@@ -85,7 +85,8 @@ def test_draws_keep_the_mean_at_and_between_rows(sequence):
     table = Table({1: 4, 3: 12}, spread={1: [1, 3]}, stalls={1: [(20, 0.1)]}, sequence=sequence)
     assert sorted(set(draws(table, 1, 500))) == pytest.approx([1, 3, 21, 23])
     assert statistics.fmean(draws(table, 2, 20_000)) == pytest.approx(8, rel=0.03)
-    assert set(draws(attrs.evolve(table, spread={}), 1, 50)) == {4}
+    with pytest.raises(ValidationError, match="stalls: spread has no row for 1 batches"):
+        attrs.evolve(table, spread={3: [12]})  # No run would draw them.
 
 
 def test_stalls_are_stored_and_read_from_a_scenario(tmp_path):

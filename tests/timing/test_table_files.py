@@ -64,11 +64,19 @@ def test_what_was_added_to_the_measurements_is_saved_too(tmp_path):
         "Batch sizes\n#,batch,ms\n1,1,2.5\n2,8,1250\n",
         "batch,time (mSec)\n1,2.5\n8,1250\n",
         '{"batch_size": 1, "latency_ms": 2.5}\n{"latency_ms": 1250, "batch_size": 8}\n',
+        "batch,compile_time_s,latency under load (ms)\n1,30,2.5\n8,40,1250\n",
+        '{"batch": 1, "ms": {"mean": 2.5, "p99": 9}}\n{"batch": 8, "ms": {"mean": 1250}}\n',
         pytest.param(gzip.compress(b"batch,ms\n1,2.5\n8,1250\n"), id="gzip"),
     ],
 )
 def test_csv_as_people_save_it(load, text):
     assert load(text).times == pytest.approx({1: 0.0025, 8: 1.25})
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.ndjson"])
+def test_a_name_tells_one_line_of_json_from_a_stored_table(tmp_path, name):
+    (tmp_path / name).write_text('{"batch": 1, "ms": 2}\n')
+    assert Table.load(tmp_path / name).times == {1: 0.002}
 
 
 def test_options_settle_what_a_csv_leaves_open(load):
@@ -82,6 +90,8 @@ def test_options_settle_what_a_csv_leaves_open(load):
     [
         *("p99 Latency (ms)", "latencyP95Ms", "99th percentile ms", "99.9% (ms)", "median ms"),
         *("max_ms", "latency_99_ms", "perc99_ms", "Tail latency (ms)", "best ms", "worst ms"),
+        *("Maximum latency (ms)", "Minimum (ms)", "med_ms", "lat99_ms", "latency_50_ms"),
+        *("time_999_ms", "variance_ms", "load_time_ms", "warmup_ms", "First inference (ms)"),
     ],
 )
 def test_a_percentile_is_taken_only_when_asked_for(load, heading):

@@ -18,6 +18,7 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 _EXPECTED = "a number such as 1.25, or a date and time such as 2024-05-17 09:30:00.250"
 _NEAR = "a time within 366 days of the first row's"
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
+_DIGITS_ALONE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d[0-2]\d[0-5]\d[0-5]\d")
 # After the date: the hour, the rest of the time, AM or PM, and a UTC offset or a zone's name.
 _SPELLED = re.compile(
     r"(.{0,40}?)(?:^|[\sT:,_-])(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?([AP]M)?\s?"
@@ -38,6 +39,8 @@ def is_date(cell: str) -> bool:
 
 def stamps_like(first: str, unit: str | None, date_order: str | None) -> "Stamps":
     """The reader for a column that starts with the cell `first`."""
+    if unit is None and _DIGITS_ALONE.fullmatch(first):
+        return _DigitStamps()
     if not is_date(first):
         return _NumberStamps(unit)
     with contextlib.suppress(ValueError):
@@ -181,6 +184,13 @@ class _IsoStamps(Stamps):
                 self.tick = NS // 10**digits
 
 
+class _DigitStamps(_IsoStamps):
+    """20240517093000, which as a number would leap by 41 at the end of each minute."""
+
+    def _read(self, column: Column) -> list[int]:
+        return super()._read(Column(column.lines, [f"{x[:8]}T{x[8:]}" for x in column.cells]))
+
+
 def _clock_readings(times: Array, first: datetime.datetime) -> Array:
     """Whole seconds from the first row's midnight, the right way up if the log is in reverse."""
     from_midnight = 3600 * first.hour + 60 * first.minute + first.second
@@ -232,6 +242,7 @@ class _SpelledStamps(_IsoStamps):
 
     def _read(self, column: Column) -> list[int]:
         dates, moments, zones = zip(*column.parse(_split_spelled, _EXPECTED), strict=True)
+        column.require(dates, "a whole date before the time of day, in the same cell")
         self._zone = zones[0] if self._zone is None else self._zone
         column.require([zone == self._zone for zone in zones], "the first row's time zone")
         for line, date in zip(column.lines, dates, strict=True):
@@ -246,7 +257,6 @@ class _SpelledStamps(_IsoStamps):
 
     def _joined(self) -> Array:
         dates = Column(self._first_lines, list(self._dates))
-        dates.require(dates.cells, "a whole date before the time of day, in the same cell")
         days = np.array(_days_from_first(dates, self._orders))
         times: Array = super()._joined() + days[np.concatenate(self._date_indices)] * (86_400 * NS)
         return times

@@ -38,6 +38,9 @@ def read(folder, text, **options):
         "ts,agent\n0,Mozilla (X11; Linux)\n0.25,Mozilla (X11; Linux)\n1.5,curl\n",
         'agent,ts\n"a; b",0\n"a; b",0.25\n"a | b",1.5\n',
         "user;ts\nDoe, J;0\nDoe, J;0,25\nDoe, J;1,5\n",
+        'ts,code\n0,"a;\nb;\nc;"\n0.25,"""x"";\ny | z;\nw;"\n1.5,"d;\ne;"\n',
+        pytest.param('ts,code\n0,a\n0.25,b\n1.5,"' + "c;\n" * 300 + '"', id="long cell"),
+        'The 5" card\nid;ts\n1;0\n2;0,25\n3;1,5\n',
         "# time_ms\n0\n250\n1500\n",
         "# time\nsent,user\n20240517T093000,a\n20240517T093000.25,b\n20240517T093001.5,c",
         "# size,time [millisec]\n4,0\n4,250\n4,1500\n",
@@ -110,6 +113,8 @@ def test_options(tmp_path):
         pytest.param('{"ts": 0.5}\n\n' * 5000 + "{", "line 10001: expected one JSON", id="late"),
         pytest.param('{"ts": 0.5}' + "\n" * 9000 + "{}", "line 9001: expected a number", id="gap"),
         pytest.param('{"ts": 0.5}\n{"a":' + "[" * 10**5, "line 2: expected one JSON", id="deep"),
+        ('Listening\n{"ts": 0.5}\n{"ts": 1.5}', "line 1: expected one JSON object a line"),
+        ("date,time\n2024-05-17,09:30:01", "in the same cell, got '09:30:01'"),
         ('[{"ts": 0.5}]', "line 1: expected one JSON object"),
         pytest.param("ts" + ",a" * 5000 + "\n0.5", "above the limit of 4,096", id="wide"),
         ("0.5\n1e999999\n", "line 2: expected a number"),
@@ -171,6 +176,32 @@ def test_a_space_sets_off_thousands_where_it_cannot_part_cells(tmp_path):
 def test_a_count_beside_a_date_is_no_part_of_it(tmp_path, row):
     with pytest.raises(ValidationError, match=r"line 1: expected (a whole date|a number|commas)"):
         read(tmp_path, "\n".join(map(row.format, range(3))))
+
+
+def test_a_time_that_only_later_objects_have_is_missed_by_line(tmp_path):
+    with pytest.raises(ValidationError, match="line 1: expected a number"):
+        read(tmp_path, '{"a": 1}\n' * 60 + '{"ts": 0.5}', column="ts")
+
+
+def test_a_nested_key_is_named_by_its_path(tmp_path):
+    rows = [
+        {"ts": 1715938200 + 60 * n, "req": {"model": model, "usage": {"n": 5 + n}}}
+        for n, model in enumerate("aba")
+    ]
+    text = "\n".join(map(json.dumps, rows))
+    kept = replay(tmp_path, text, length_column="req.usage.n", where={"req.model": "a"})
+    assert (kept.times.tolist(), kept.lengths.tolist()) == ([0, 120], [5, 7])
+    with pytest.raises(ValidationError, match=r"'req\.usage\.n' may be a count"):
+        read(tmp_path, text)
+    deep = '{"ts": 0.5, "a": ' + '{"": ' * 500 + "1" + "}" * 501
+    assert read(tmp_path, deep) == [0]
+
+
+def test_a_date_may_be_digits_alone(tmp_path):
+    text = "time\n20240531235959\n20240601000000\n20240601000100\n"
+    assert read(tmp_path, text) == [0, 1, 61]
+    assert read(tmp_path, text, origin=20240531235958) == [1, 2, 62]
+    assert read(tmp_path, text, unit="ns")[1] == pytest.approx(0.069764041)
 
 
 def test_an_unknown_column_and_a_late_origin(tmp_path):
