@@ -304,13 +304,19 @@ def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[i
         for cells, raw in zip(reader, again, strict=True):
             if more := reader.line_num - line:  # Unless a stray quote has swallowed these rows.
                 list(csv.reader([raw, *islice(again, more)], reader.dialect, strict=True))
-            if raw[0].isalnum() or ("".join(cells).strip("# \t") and not _COMMENT.match(cells[0])):
+            if raw[0].isalnum() or ("".join(cells).strip("# \t") and not _is_comment(cells)):
                 yield line, cells
             elif line == 1 and any(map(is_known, cells[:_MAX_COLUMNS])):
                 yield line, cells  # `numpy.savetxt` comments its header out.
             line += 1 + more
     except csv.Error as error:
         raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A label such as "#general" before a row's data is none."""
+    is_label = re.fullmatch(r"#[^\W\d][\w-]*", cells[0]) and any(map(is_data, cells[1:]))
+    return _COMMENT.match(cells[0]) is not None and not is_label
 
 
 def _find_header(top: list[list[str]], is_known: _Test, min_cells: int) -> tuple[list[str], int]:

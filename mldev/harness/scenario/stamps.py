@@ -164,6 +164,8 @@ class _IsoStamps(Stamps):
         return times
 
     def _offsets(self, column: Column, moments: list[datetime.datetime]) -> list[int]:
+        if self._first is None and moments[0].tzinfo is not None and _are_ranges(moments):
+            column.refuse(0, "one time in a cell, and not a range of times")
         first = self._first = self._first or moments[0]
         is_local = first.tzinfo is None
         column.require(
@@ -191,10 +193,21 @@ class _DigitStamps(_IsoStamps):
         return super()._read(Column(column.lines, [f"{x[:8]}T{x[8:]}" for x in column.cells]))
 
 
+def _are_ranges(moments: list[datetime.datetime]) -> bool:
+    """Whether UTC offsets are really the ends of ranges, as in 09:30-09:45."""
+    ends = [-(moment.utcoffset() or datetime.timedelta()).total_seconds() for moment in moments]
+    starts = [_from_midnight(moment) for moment in moments]
+    lengths = {(end - start) % 86_400 for start, end in zip(starts, ends, strict=True)}
+    return any(end % (15 * 60) for end in ends) or len(set(ends)) > len(lengths) == 1
+
+
+def _from_midnight(moment: datetime.datetime) -> int:
+    return _HOUR * moment.hour + 60 * moment.minute + moment.second
+
+
 def _clock_readings(times: Array, first: datetime.datetime) -> Array:
     """Whole seconds from the first row's midnight, the right way up if the log is in reverse."""
-    from_midnight = 3600 * first.hour + 60 * first.minute + first.second
-    clock: Array = (times - (times[0] - first.microsecond * 1000)) // NS + from_midnight
+    clock: Array = (times - (times[0] - first.microsecond * 1000)) // NS + _from_midnight(first)
     return (
         clock if (clock[1:] < clock[:-1]).sum() <= (clock[1:] > clock[:-1]).sum() else clock[::-1]
     )

@@ -29,6 +29,8 @@ def read(folder, text, **options):
         "Requests of 17 May\nexported,2024\n\nid,Timestamp,path\n1,0,/a\n2,0.25,/b\n,,\n3,1.5,/c\n",
         "# a comment\nid;arrival time;user\n1;0;a\n2;0.25;b\n3;1.5;c\n",
         "id;time\n1;0\n2;0,25\n3;1,5\n",
+        'room,ts\n#general,0\nann,0.25\n# bob,1\n#note\n"#on-call",1.5\n',
+        "2024-05-17 02:00:00-05:00\n2024-05-17 01:00:00.25-06:00\n2024-05-17 02:00:01.5-05:00\n",
         "user\tts\na\t1715938200.000000001\nb\t1715938200.250000001\nc\t1715938201.500000001\n",
         "timeMs,size\n1715938200000,4\n1715938200250,4\n1715938201500,4\n",
         "offset (\N{MICRO SIGN}s)\n0\n250000\n1500000\n",
@@ -530,3 +532,12 @@ def test_settings_reach_the_keys_of_a_log_before_and_after_it_is_read(tmp_path, 
         assert json.loads(capsys.readouterr().out)["total"]["offered"] == 2
     (tmp_path / "log.csv").unlink()  # A plan changes the speed at every point.
     assert harness.with_settings(cut, {"speed": 4}).end == pytest.approx(1)
+
+
+@pytest.mark.parametrize("date", ["2024-05-17", "17 May 2024"])
+@pytest.mark.parametrize(
+    "ranges", [["09:30-09:31"], ["09:00-10:00", "10:00-11:00"], ["23:30-23:45", "23:45-00:00"]]
+)
+def test_the_end_of_a_range_is_not_taken_for_a_utc_offset(tmp_path, date, ranges):
+    with pytest.raises(ValidationError, match=r"line 2: .*not a range"):
+        read(tmp_path, "time\n" + "".join(f"{date} {each}\n" for each in ranges))
