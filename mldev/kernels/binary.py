@@ -40,7 +40,7 @@ def _on_common_scale(operands: Operands, headroom: int) -> tuple[Function, Funct
 def _sum(combine: Function, operands: Operands) -> Function:
     headroom = 20 if operands.output.dtype.itemsize == 1 else 15
     left, right, scale = _on_common_scale(operands, headroom)
-    finish = operands.to_clamped_output(scale)
+    finish = operands.to_output(scale)
     return operands.on_steps(lambda a, b: finish(combine(left(a), right(b))), np.int32)
 
 
@@ -66,7 +66,7 @@ def _squared_difference(operands: Operands) -> Function:
 
 
 def _product(operands: Operands) -> Function:
-    finish = operands.to_clamped_output(math.prod(tensor.scale for tensor in operands.inputs))
+    finish = operands.to_output(math.prod(tensor.scale for tensor in operands.inputs))
     return operands.on_steps(lambda a, b: finish(a * b), np.int32)
 
 
@@ -81,10 +81,9 @@ def _quotient(operands: Operands) -> Function:
         inverse, length = reciprocal(np.maximum(np.abs(b), 1))
         headroom = 31 - bit_length(np.where(a < 0, ~a, a))
         unscaled = high_multiply(high_multiply(a << headroom, inverse), multiplier)
-        bits = length - 1 + headroom - exponent
-        # TFLite's shift count can leave 0 to 31. Its processors then wrap it, and round wrongly.
-        wrapped = (unscaled >> (bits & 31)) + (unscaled >= 0)
-        return np.where(bits == bits & 31, rounding_shift(unscaled, bits & 31), wrapped)
+        # TFLite's shift count wraps outside 0 to 31. Here the result goes on to 0, or saturates.
+        bits = (length - 1 + headroom - exponent).clip(-20, 40)
+        return rounding_shift(unscaled << np.maximum(-bits, 0), np.maximum(bits, 0))
 
     return operands.on_steps(divide)
 
@@ -132,7 +131,11 @@ def _comparison(compare: Function, operands: Operands) -> Function:
     ordering = compare not in (np.equal, np.not_equal)
     if ordering and operands.inputs[0].dtype == np.int16:
         return compare  # TFLite orders int16 by stored values.
-    left, right = (rescaler(tensor.scale) for tensor in operands.inputs)
+    scales = [tensor.scale for tensor in operands.inputs]
+    # TFLite's fixed point holds only scales under 1. In float64 the real values are exact.
+    left, right = (
+        rescaler(one) if max(scales) < 1 else partial(np.multiply, one) for one in scales
+    )
     left_zero, right_zero = (tensor.zero_point for tensor in operands.inputs)
     return lambda a, b: compare(
         left(np.subtract(a, left_zero, dtype=np.int64) << 8),

@@ -41,12 +41,10 @@ class Operands:
         return uses_scales(self.inputs[0])
 
     def to_output(self, scale: float) -> Function:
-        """Converts int32 steps of `scale` to steps of the output's scale."""
-        return rescaler(scale / self.output.scale)
-
-    def to_clamped_output(self, scale: float) -> Function:
-        """The same, for steps that go straight to the fused activation."""
-        return fixed_point.output_rescaler(scale / self.output.scale, self.activation, self.output)
+        """Converts int32 steps of `scale` to the output's, as the last thing in `on_steps`."""
+        parts = fixed_point.quantize_multiplier(scale / self.output.scale)
+        negatives = fixed_point.keeps_negatives(self.activation, self.output)
+        return fixed_point.output_rescaler(*parts, negatives)
 
     def on_steps(self, formula: Function, dtype: DTypeLike = np.int64) -> Function:
         """A function of stored values, from one of distances from the zero points, in `dtype`."""

@@ -14,6 +14,7 @@ from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 INT32_MAX = 2**31 - 1
+_SATURATING_EXPONENT = 18  # One step then passes the range of any 16-bit output.
 
 ACTIVATION_BOUNDS: dict[str | None, tuple[float, float]] = {
     None: (-np.inf, np.inf),
@@ -98,10 +99,30 @@ def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True)
     return rescale
 
 
-def output_rescaler(ratio: ArrayLike, activation: str | None, info: TensorInfo) -> Function:
-    """The `rescaler` before an `encoder`, which may clamp every negative result away."""
-    negatives = activation_range(activation, info)[0] < info.zero_point
-    return rescaler(*quantize_multiplier(ratio), negatives)
+def output_rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True) -> Function:
+    """The `rescaler` before an `encoder` of up to 16 bits. It saturates where that one wraps."""
+    exponent = np.minimum(exponent, _SATURATING_EXPONENT)
+    rescale = rescaler(multiplier, exponent, negatives)
+    return _saturating(rescale, exponent, np.int32(INT32_MAX)) if exponent.max() > 0 else rescale
+
+
+def wide_output_rescaler(multiplier: ArrayLike, exponent: ArrayLike) -> Function:
+    """The same for `rescale_wide`, from int64 to int32."""
+    exponent = np.minimum(exponent, _SATURATING_EXPONENT)
+    return _saturating(
+        lambda x: rescale_wide(x, multiplier, exponent).astype(np.int32), exponent, np.int64(2**47)
+    )
+
+
+def keeps_negatives(activation: str | None, info: TensorInfo) -> bool:
+    """Whether their `encoder` lets any value below the zero point through."""
+    return activation_range(activation, info)[0] < info.zero_point
+
+
+def _saturating(rescale: Function, exponent: Array, most: np.signedinteger[Any]) -> Function:
+    """Cut values at `most`, or sooner where their results pass 2**22, far beyond any output."""
+    limit = np.minimum(1 << (24 - exponent), most).astype(most.dtype)
+    return lambda x: rescale(x.clip(-limit, limit))
 
 
 def rescale(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
@@ -119,14 +140,11 @@ def rescale_in_floats(x: Array, ratio: Array) -> Array:
 
 def rescale_wide(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     """MultiplyByQuantizedMultiplier for int64 accumulators: a 16-bit multiplier, one rounding."""
-    values, narrow = _array(x), np.minimum((_array(multiplier) + 2**15) >> 16, 2**15 - 1)
+    narrow = np.minimum((_array(multiplier) + 2**15) >> 16, 2**15 - 1)
     bits = 15 - _array(exponent)
-    if bits.min() < 1:
-        # The reference has no result here. A few steps already pass every output's range.
-        limit = np.where(bits < 1, 8, 2**62)
-        values = values.clip(-limit, limit)
-        narrow, bits = narrow << (1 - bits).clip(0, 4), np.maximum(bits, 1)
-    scaled: Array = (values * narrow + (1 << (bits - 1))) >> bits
+    # The reference has no result for a shift under 1.
+    narrow, bits = narrow << np.maximum(1 - bits, 0), np.maximum(bits, 1)
+    scaled: Array = (_array(x) * narrow + (1 << (bits - 1))) >> bits
     return scaled
 
 

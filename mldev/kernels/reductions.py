@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
-from mldev.kernels.fixed_point import encoder, quantize_multiplier, rescale_wide, rescaler
+from mldev.kernels.fixed_point import encoder, output_rescaler, quantize_multiplier, rescale_wide
 from mldev.kernels.jit.view import apply, fold
 from mldev.kernels.layout import Function
 from mldev.kernels.tables import saturate
@@ -51,7 +51,7 @@ def _summing(finish: Function, source: TensorInfo, axes: Axes) -> Function:
 def _quantized_sum(source: TensorInfo, target: TensorInfo, axes: Axes, divisor: int) -> Function:
     multiplier, exponent = map(int, quantize_multiplier(source.scale / target.scale))
     bits = min(divisor.bit_length() - 1, 32, 31 + exponent)
-    rescale = rescaler((multiplier << bits) // divisor, exponent - bits)
+    rescale = output_rescaler((multiplier << bits) // divisor, exponent - bits)
     encode, at_zero = encoder(None, target), np.int64(source.zero_point * _count(source, axes))
     return _summing(lambda sums: encode(rescale((sums - at_zero).astype(np.int32))), source, axes)
 

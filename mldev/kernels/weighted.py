@@ -221,11 +221,12 @@ class _Integer(Arithmetic):
         encode = fixed_point.encoder(formats.activation, output)
         if formats.rounding == "float":
             return lambda totals: encode(fixed_point.rescale_in_floats(totals, ratio))
+        parts = fixed_point.quantize_multiplier(ratio)
         if formats.rounding == "wide":
-            wide = fixed_point.quantize_multiplier(ratio)
-            # The reference narrows to int32 before it clamps, so a result beyond that wraps.
-            return lambda totals: encode(fixed_point.rescale_wide(totals, *wide).astype(np.int32))
-        rescale = fixed_point.output_rescaler(ratio, formats.activation, output)
+            wide = fixed_point.wide_output_rescaler(*parts)
+            return lambda totals: encode(wide(totals))
+        negatives = fixed_point.keeps_negatives(formats.activation, output)
+        rescale = fixed_point.output_rescaler(*parts, negatives)
         return lambda totals: encode(rescale(totals.astype(np.int32)))
 
 

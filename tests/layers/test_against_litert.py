@@ -282,9 +282,17 @@ def test_many_channels(rng, number_format):
 
 @pytest.mark.parametrize("layer", [layers.convolution, layers.depthwise_convolution])
 def test_int16_results_beyond_int32(rng, layer):
+    """LiteRT's wrap. At a coarser scale it shows which those are, and their signs."""
     for _ in range(5):
         op = layer(rng, "int16")
         (x, weights, _), (y,) = op.inputs, op.outputs
-        y.scale = float(np.float32(x.scale * max(weights.scale) / 5000))
         op.fields["fusedActivationFunction"] = tflite.NONE
-        check(rng, op)
+        y.scale = float(np.float32(x.scale * max(weights.scale) / 5000)) * 2**16
+        coarse_model = tflite.build(op)
+        y.scale /= 2**16
+
+        def saturating(model, case, coarse_model=coarse_model):
+            (fine,), (coarse,) = (tflite.reference(one, case) for one in (model, coarse_model))
+            return [np.select([coarse > 2**14, coarse < -(2**14)], np.int16([32767, -32768]), fine)]
+
+        check(rng, op, oracle=saturating)

@@ -3,7 +3,6 @@
 A failure here is a crash of the process.
 """
 
-import platform
 import signal
 import subprocess
 import sys
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 
 from mldev.errors import ValidationError
-from mldev.kernels.jit import cpu
 from mldev.kernels.jit.executable import Executable
 from mldev.kernels.jit.view import Axis
 from mldev.tensor import TensorInfo
@@ -24,28 +22,6 @@ from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-
-# LLVM's name for each, and the features that tell them apart.
-PROCESSORS = {
-    "x86_64": {
-        "x86-64": ["sse2"],
-        "x86-64-v3": ["avx2", "fma"],
-        "x86-64-v4": ["avx512bw"],
-        "alderlake": ["avx2", "avxvnni"],
-        "haswell": ["avx2", "avx512vl", "avx512vnni"],  # Alder Lake's kernels, for other CPUs.
-    },
-    "aarch64": {"cortex-a53": []},
-}.get(platform.machine(), {})
-
-
-@pytest.fixture(params=["host", *PROCESSORS])
-def processor(request, monkeypatch):
-    """Generate code for this processor, or for an older one whose code it can run."""
-    if (features := PROCESSORS.get(request.param)) is not None:
-        if not all(map(cpu.host().has, features)):
-            pytest.skip(f"needs {features}")
-        older = cpu.Cpu(request.param, frozenset(f"+{feature}" for feature in features))
-        monkeypatch.setattr(cpu, "host", lambda: older)
 
 
 @pytest.mark.usefixtures("processor")

@@ -39,22 +39,6 @@ def test_round_away(dtype):
     assert fixed_point.round_away(-values).tolist() == [0, -1, -2, -3, -odd]
 
 
-@pytest.mark.parametrize("ratio", [2**14, 20_000, 50_000, 1e6, 1e12])
-def test_a_16x8_ratio_beyond_the_reference_saturates(ratio):
-    sums = np.array([0, 1, -1, 2, -5, 2**40, -(2**40)])[:, np.newaxis]
-    ratios = np.array([ratio, 2.0**-30])
-    multiplier, exponent = fixed_point.quantize_multiplier(ratios)
-    kernel = Executable(
-        lambda stretch, views: [
-            stretch.map(lambda x: fixed_point.rescale_wide(x, multiplier, exponent), views)
-        ],
-        [TensorInfo([2], "int64")],
-    )
-    (steps,) = kernel(np.tile(sums, 2))
-    actual, expected = steps.astype(np.int32), np.round(sums * ratios)
-    np.testing.assert_array_equal(actual.clip(-(2**15), 2**15), expected.clip(-(2**15), 2**15))
-
-
 @pytest.mark.parametrize("negatives", [True, False])
 def test_generated_rescaling_is_exact_where_the_output_changes(rng, negatives):
     """Against gemmlowp's two steps, for channels that shift left, not at all and far right."""

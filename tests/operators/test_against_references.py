@@ -6,7 +6,7 @@ import pytest
 from mldev.loaders import load_graph
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
-from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant, micro
+from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant
 
 DOCUMENTED = [
     (name, dtype) for name, types in documented_types().items() if name in MAKERS for dtype in types
@@ -58,7 +58,8 @@ def test_any_order_in_memory(name, dtype):
 def test_against_tflite_micro(name, dtype):
     for seed in range(12):
         trial = Trial(name, dtype, seed)
-        assert_matches(trial.declare_shapes(), trial.cases, oracle=micro, rounding="tflm")
+        model = trial.declare_shapes()
+        assert_matches(model, trial.cases, oracle=trial.micro_oracle, rounding="tflm")
 
 
 @pytest.mark.parametrize(

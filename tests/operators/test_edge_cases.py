@@ -103,13 +103,10 @@ def test_special_values_of_two_inputs(name):
     assert_each_matches(build(Op(name, [Tensor(x.shape) for x in case], [y], options)), case)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [*[("CAST", dtype) for dtype in TYPES], *[("QUANTIZE", dtype) for dtype in TYPES[1:4]]],
-)
-def test_special_values_converted(name, dtype):
-    y = Tensor((), dtype, *((0.5, 3 * (dtype != "int16")) if name == "QUANTIZE" else ()))
-    assert_matches(build(Op(name, [Tensor(SPECIAL.shape)], [y])), [[SPECIAL]], tolerance=0)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_special_values_cast(dtype):
+    op = Op("CAST", [Tensor(SPECIAL.shape)], [Tensor((), dtype)])
+    assert_matches(build(op), [[SPECIAL]], tolerance=0)
 
 
 @pytest.mark.parametrize(

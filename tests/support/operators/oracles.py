@@ -4,7 +4,7 @@ import numpy as np
 
 from support.operators import arithmetic, movement
 from support.operators.draw import Draw
-from support.tflite import Op, Tensor, build, reference
+from support.tflite import Op, Tensor, build, micro, reference
 
 MAKERS = arithmetic.MAKERS | movement.MAKERS
 
@@ -49,12 +49,26 @@ class Trial:
     def oracle(self, _, case):
         draw = self._draw
         if draw.dtype not in THROUGH_FLOAT.get(draw.name, ()):
-            return reference(self.model(), case)
+            return self._mended(reference(self.model(), case), case)
         self._retype("float32")
         floats = [np.asarray(x, tensor.dtype) for x, tensor in zip(case, self._inputs, strict=True)]
         outputs = reference(self.model(), floats)
         self._retype(draw.dtype)
         return [y.astype(tensor.dtype) for y, tensor in zip(outputs, self.op.outputs, strict=True)]
+
+    def micro_oracle(self, model, case):
+        return self._mended(micro(model, case), case)
+
+    def _mended(self, outputs, case):
+        """The references overflow a shift count for many quotients that round to 0."""
+        if not (self._draw.name == "DIV" and self._draw.quantized):
+            return outputs
+        given, (y,) = dict(zip(self._inputs, case, strict=True)), self.op.outputs
+        a, b = (
+            np.subtract(given.get(x, x.data), x.zero_point, dtype=float) * x.scale
+            for x in self.op.inputs
+        )
+        return [np.where(np.abs(a / b) < y.scale / 2, y.zero_point, outputs[0])]
 
     def _retype(self, dtype):
         for tensor in self._draw.data_tensors:
