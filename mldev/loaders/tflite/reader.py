@@ -170,7 +170,7 @@ class ModelFile:
     def check_tensor_sizes(self) -> None:
         """For a runtime that allocates every tensor, whatever its type."""
         for table in self._in_all_subgraphs("Tensors", MAX_OPERANDS):
-            _plain_info(table)
+            _checked_info(table)
 
     def version(self) -> str:
         """The one in the TFLITE_METADATA entry, or else a hash of the file."""
@@ -205,8 +205,7 @@ class ModelFile:
         ):
             if present:
                 raise UnsupportedError(feature)
-        info = _plain_info(tensor)
-        return _quantized(info, quantization) if quantization and "INT" in kind else info
+        return _checked_info(tensor, quantization if "INT" in kind else None)
 
     def is_variable(self, index: int) -> bool:
         if index not in self._variable_flags:
@@ -215,7 +214,7 @@ class ModelFile:
 
     def shape(self, index: int) -> tuple[int, ...]:
         """As declared, with a placeholder for each free axis."""
-        return _plain_info(self._tensor(index)).shape
+        return _checked_info(self._tensor(index)).shape
 
     def free_axes(self, index: int) -> list[int]:
         """The axes whose declared size is only a placeholder."""
@@ -345,27 +344,29 @@ def _type_name(tensor: Any) -> str:
     return _TYPE_NAMES.get(code := tensor.Type(), f"number {code}")
 
 
-def _plain_info(tensor: Any) -> TensorInfo:
-    """The shape and type, within the limits. A type that NumPy lacks counts as bytes."""
+def _checked_info(tensor: Any, quantization: Any = None) -> TensorInfo:
+    """One within the limits. A type that NumPy lacks counts as bytes."""
     name, kind = _text(tensor.Name()), _type_name(tensor).lower()
     shape = _vector(tensor, "Shape")
     check_limit(f"rank of tensor {name!r}", len(shape), MAX_RANK)
-    info = TensorInfo(shape.tolist(), kind if kind in _PLAIN_TYPES else "uint8", name=name)
+    fields = _scale_fields(quantization, name, shape.tolist()) if quantization else {}
+    dtype = kind if kind in _PLAIN_TYPES else "uint8"
+    info = TensorInfo(shape.tolist(), dtype, name=name, **fields)
     check_tensor_size(info)
     return info
 
 
-def _quantized(info: TensorInfo, table: Any) -> TensorInfo:
+def _scale_fields(table: Any, name: str, shape: list[int]) -> dict[str, Any]:
     scales, zero_points = _vector(table, "Scale"), _vector(table, "ZeroPoint")
     if not scales.any():  # Old converters write a scale of 0 for plain integers.
-        return info
-    if len(scales) not in (1, *info.shape):
-        raise ModelError(f"tensor {info.name!r} ({info}) has {len(scales)} scales")
+        return {}
+    if len(scales) not in (1, *shape):
+        raise ModelError(f"tensor {name!r} of shape {tuple(shape)} has {len(scales)} scales")
     if len(zero_points) > 1 and (zero_points == zero_points[0]).all():
         zero_points = zero_points[:1]
-    return info.replace(
-        scale=scales,
-        zero_point=zero_points if len(zero_points) else 0,
+    return {
+        "scale": scales,
+        "zero_point": zero_points if len(zero_points) else 0,
         # Biases in some widely used files name an axis of their weights.
-        quantized_dimension=0 if info.rank == 1 else table.QuantizedDimension(),
-    )
+        "quantized_dimension": table.QuantizedDimension() if len(shape) > 1 else 0,
+    }
