@@ -155,15 +155,20 @@ def encoder(activation: str | None, info: TensorInfo) -> Function:
     low, high, zero_point = np.array([*bounds, info.zero_point], dtype)
 
     def encode(steps: Array) -> Array:
-        codes: Array = steps + zero_point
         # Saturating to the limits of a type is one instruction, and halves the work after it.
         if dtype == np.int16:
-            codes = codes.clip(-(2**15), 2**15 - 1).astype(dtype)
+            codes = _to_shorts(_to_shorts(steps).astype(np.int32) + zero_point)
+        else:
+            codes = steps + zero_point
         if bounds == (limits.min, limits.max):
             return codes.clip(limits.min, limits.max).astype(info.dtype)
         return codes.clip(low, high).astype(info.dtype)
 
     return encode
+
+
+def _to_shorts(x: Array) -> Array:
+    return x.clip(-(2**15), 2**15 - 1).astype(np.int16)
 
 
 @functools.lru_cache(64)  # A layer asks several times.

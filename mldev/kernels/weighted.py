@@ -149,6 +149,7 @@ class _Integer(Arithmetic):
         # Sums of 8-bit data wrap in int32, as the reference's do.
         self._is_long = formats.input.dtype == np.int16 and formats.rounding != "double"
         cpu, self._origin = layer.x.stretch.cpu, formats.input.zero_point
+        self._has_known_bytes = layer.x.itemsize == 1 and not isinstance(layer.weights, View)
         self._excess: int | None = None
         if cpu.byte_multiplier and (excess := self._excess_as_bytes()) is not None:
             self._multiplier = cpu.byte_multiplier
@@ -157,15 +158,14 @@ class _Integer(Arithmetic):
             self._excess = excess if excess or formats.weights.dtype.kind == "u" else None
         else:
             self._multiplier = cpu.short_multiplier if self._fits_shorts() else multipliers.LONGS
-            if layer.x.itemsize == 1 and not isinstance(layer.weights, View):
+            if self._has_known_bytes:
                 self._origin = 0  # The bias then stands in for a subtraction from each input.
 
     def _excess_as_bytes(self) -> int | None:
         """What brings every weight into int8, if the layer can be summed as bytes."""
-        x, weights = self.layer.x, self.layer.weights
-        if x.itemsize > 1 or isinstance(weights, View) or not self.layer.dense:
+        if not (self._has_known_bytes and self.layer.dense):
             return None
-        lowest, highest = int(weights.min()), int(weights.max())
+        lowest, highest = int(self.layer.weights.min()), int(self.layer.weights.max())
         excess = max(-128 - lowest, 0) + min(127 - highest, 0)
         return excess if highest - lowest <= 255 and -128 <= excess <= 127 else None
 
@@ -210,7 +210,8 @@ class _Integer(Arithmetic):
                 lambda sums, bias: rescale(sums + bias),
                 (self.bias(np.int64),),
             )
-        return Sums(multiplier, bias, rescale, excess=self._excess)
+        has_headroom = self._has_known_bytes and multiplier.inputs.itemsize > 1
+        return Sums(multiplier, bias, rescale, excess=self._excess, has_headroom=has_headroom)
 
     def _rule(self) -> Function:
         """The function from a channel's total to its output."""

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from mldev.errors import ValidationError
+from mldev.kernels.jit import cpu
 from mldev.kernels.jit.executable import Executable
 from mldev.kernels.jit.view import Axis
 from mldev.tensor import TensorInfo
@@ -52,11 +53,27 @@ def test_layers_equal_litert(rng, number_format):
 @pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
 def test_layers_that_write_the_next_one_s_input_equal_litert(rng, number_format):
     """One whose last block spills, or whose result is also an output, has to write it as it is."""
-    for channels, nb_outputs in (8, 1), (32, 1), (33, 1), (32, 3):
+    for channels, nb_outputs in (8, 1), (64, 1), (33, 1), (32, 3):
         ops = layers.separable_layers(rng, number_format, channels)
         model = tflite.build(*ops, outputs=[op.outputs[0] for op in ops[-nb_outputs:]])
         with guarded_memory():
             tflite.assert_matches(model, tflite.random_cases(rng, ops[0].inputs[:1]))
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
+def test_layers_that_pair_their_steps_equal_litert(rng, number_format, monkeypatch):
+    """Also those that nearly can: their runs are odd, or their last block would not be full."""
+    monkeypatch.setattr(cpu.Cpu, "adds_faster", cpu.host().is_x86)
+    for outputs, side, inputs, groups in [
+        *[(64, 1, 32, 1), (128, 2, 9, 1), (64, 3, 4, 1), (128, 1, 36, 2)],
+        *[(64, 1, 34, 1), (64, 4, 3, 2), (128, 4, 3, 2), (96, 1, 32, 1)],
+    ]:
+        shapes = (2, 9, 8, inputs * groups), (outputs, side, side, inputs), (2, 9, 8, outputs)
+        *tensors, y = layers.operands(rng, number_format, shapes)
+        options = {"strideH": 1, "strideW": 1, "padding": tflite.SAME}
+        with guarded_memory():
+            layers.check(rng, tflite.Op("CONV_2D", tensors, [y], "Conv2DOptions", **options))
 
 
 @pytest.mark.usefixtures("processor")
@@ -98,7 +115,7 @@ from mldev.kernels.jit import calls, executable, view
 
 calls.KernelCall._refuse = lambda *_: None
 with support.guards.guarded_memory():
-    too_long = lambda _, views: [views[0].with_axes([view.Axis(100, 4)]).copy()]
+    too_long = lambda _, views: [views[0].with_axes([view.Axis(view.SLACK, 4)]).copy()]
     executable.Executable(too_long, [mldev.TensorInfo([8])])(numpy.zeros((3, 8), "float32"))
 """
 

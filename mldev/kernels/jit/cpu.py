@@ -48,6 +48,11 @@ class Cpu:
         return multipliers.ARM_BYTES if self.has("dotprod") else None
 
     @property
+    def adds_faster(self) -> bool:
+        """Whether three units add vectors of integers, and only one multiplies them."""
+        return self.name in ("znver1", "znver2") and self.has("avx2")
+
+    @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 

@@ -1,7 +1,8 @@
 """Writes the code of a formula."""
 
+import copy
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import attrs
@@ -27,8 +28,11 @@ class _Whole:
         widens = dtype == np.int64 and _fits_int32(self.whole.dtype)
         if not (widens and self.whole.lanes > 2 and writer.cpu().is_x86):
             return _Whole(self.whole.astype(dtype))
-        pairs = self.whole.astype(np.int32).view(np.int64)
-        return _Halves((pairs << 32) >> 32, pairs >> 32)
+        words = self.whole.astype(np.int32)
+        # LLVM multiplies 32-bit lanes quickly only if their widening is in the same loop, and it
+        # moves it there only in the shape of these two shifts.
+        odd = words.pick([lane | 1 for lane in range(words.lanes)])
+        return _Halves(*((lanes.view(np.int64) << 32) >> 32 for lanes in (words, odd)))
 
 
 class _Halves:
@@ -52,6 +56,7 @@ class _Halves:
 
 
 _Result: TypeAlias = _Whole | _Halves
+_Operands: TypeAlias = Mapping[int, Value]
 
 
 def _interleaved(even: Value, odd: Value, step: int) -> Value:
@@ -70,27 +75,39 @@ class Evaluator:
 
     def evaluate(self, operands: Sequence[Value], lanes: int) -> Value:
         """The formula's result, for vectors of its operands. A number fills every lane."""
-        return next(self.evaluate_each(operands[:1], operands[1:], lanes))
+        return self._completed({}, dict(enumerate(operands)), lanes)
 
-    def evaluate_each(
-        self, firsts: Iterable[Value], others: Sequence[Value], lanes: int
-    ) -> Iterator[Value]:
-        """The result for each first operand. Steps that do not depend on it are written once."""
-        shared: dict[int, _Result] = {}
-        for first in firsts:
-            results = dict(shared)
-            for position, step in enumerate(self._formula):
-                if position in shared:
-                    continue
-                if step.arguments:
-                    results[position] = self._operation(step, [results[i] for i in step.arguments])
-                else:
-                    results[position] = _Whole(self._leaf(step, [first, *others], lanes))
-                if position and all(argument in shared for argument in step.arguments):
-                    shared[position] = results[position]
-            yield results[position].whole
+    def partial(self, others: Sequence[Value], lanes: int) -> Callable[[Value], Value]:
+        """The formula as a function of its first operand. What it can write now, it does."""
+        known: dict[int, _Result] = {}
+        operands = dict(enumerate(others, 1))
+        for position, step in enumerate(self._formula):
+            if position and all(argument in known for argument in step.arguments):
+                known[position] = result = self._result(step, known, operands, lanes)
+                if step.dtype == np.int64:
+                    _ = result.halves  # LLVM would not take their shuffles out of a loop.
 
-    def _leaf(self, step: Step, operands: Sequence[Value], lanes: int) -> Value:
+        def complete(first: Value) -> Value:
+            # A form that is written in one loop must not be kept for another.
+            results = {position: copy.copy(result) for position, result in known.items()}
+            return self._completed(results, {0: first, **operands}, lanes)
+
+        return complete
+
+    def _completed(self, results: dict[int, _Result], operands: _Operands, lanes: int) -> Value:
+        for position, step in enumerate(self._formula):
+            if position not in results:
+                results[position] = self._result(step, results, operands, lanes)
+        return results[position].whole
+
+    def _result(
+        self, step: Step, earlier: Mapping[int, _Result], operands: _Operands, lanes: int
+    ) -> _Result:
+        if step.arguments:
+            return self._operation(step, [earlier[position] for position in step.arguments])
+        return _Whole(self._leaf(step, operands, lanes))
+
+    def _leaf(self, step: Step, operands: _Operands, lanes: int) -> Value:
         if step.operation == "literal":
             return Value.of(step.detail, step.dtype, lanes)
         values = operands if step.operation == "operand" else self._numbers

@@ -13,23 +13,27 @@ from mldev.kernels.jit.calls import KernelCall, Operand, offsets
 from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.formula import Recording
 from mldev.kernels.jit.multipliers import Sums
-from mldev.kernels.jit.products import NARROWEST_BLOCK, ChannelProducts, Products
-from mldev.kernels.jit.view import Axis, View, runs
+from mldev.kernels.jit.products import NARROWEST_BLOCK, ChannelProducts, PairedProducts, Products
+from mldev.kernels.jit.view import Axis, View, apply, runs
+from mldev.tensor import Array
 
 # For a block of this many registers, the time that a channel takes.
 _CHANNEL_COSTS = {2: 1.0, 1: 1.2, 0.5: 1.5}
+_PAIRED_WIDTH = 64  # Narrower blocks gain nothing from pairs.
 
 
 def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) -> KernelCall:
     """The call for `Stretch.sum_products`."""
     stretch, depth, lead = inputs.stretch, sums.multiplier.depth, 1 + nb_batch_axes
     outputs, *summed = weights.shape[lead:]
-    width = _block_width(stretch.cpu, outputs, NARROWEST_BLOCK)
 
     # A step takes neighbours in memory, so the summed axes become lines of such runs.
     lines = runs(inputs.axes[-len(summed) :])
     run = lines.pop().length if lines and lines[-1].stride == inputs.itemsize else 1
     by_line = weights.reshape(*weights.shape[: lead + 1], -1, run)
+    kind, width = Products, _block_width(stretch.cpu, outputs, NARROWEST_BLOCK)
+    if stretch.cpu.adds_faster and sums.has_headroom and _suits_pairs(*by_line.shape[-3:]):
+        kind, width, sums = PairedProducts, _PAIRED_WIDTH, _less_pairs(sums, by_line)
     factors = stretch.view(_in_steps(by_line, width, depth))
     factors = factors.broadcast_to((*inputs.shape[:lead], *factors.shape[lead:]))
     *batch, block, step, _, _ = factors.axes
@@ -48,7 +52,19 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
         excess = _excess(sums, inputs, summed, nb_batch_axes)
         groups = {"batch": excess.axes[:nb_batch_axes], "row": excess.axes[nb_batch_axes:]}
         operands.append(Operand(excess, groups))
-    return _call(Products, sums, width, outputs, operands)
+    return _call(kind, sums, width, outputs, operands)
+
+
+def _suits_pairs(outputs: int, lines: int, run: int) -> bool:
+    """Pairs must fill their steps: what lies past a run could overflow when a weight is added."""
+    return not (outputs % _PAIRED_WIDTH or run % 2 or lines * run % 4) and lines * run >= 32
+
+
+def _less_pairs(sums: Sums, by_line: Array) -> Sums:
+    """Sums that start lower by the products of weights that `PairedProducts` adds."""
+    pairs = by_line.reshape(*by_line.shape[:-2], -1, 2, 2)
+    products = np.einsum("...ij,...ij", pairs[..., 0, :], pairs[..., 1, :], dtype=np.int32)
+    return sums._replace(initial=apply(np.subtract, sums.initial, products))
 
 
 def _excess(sums: Sums, inputs: View, summed: Sequence[int], nb_batch_axes: int) -> View:

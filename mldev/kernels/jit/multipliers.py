@@ -33,7 +33,8 @@ class Sums(NamedTuple):
     The sums start from `initial`, and `finish(sums, *columns)` is the elementwise function that
     makes outputs of them. `initial` and the columns are arrays or views, with a value for each
     output channel. Each weight is `excess` too large, so that it fits the multiplier's type.
-    With None in place of 0, the kernel has no code for that.
+    With None in place of 0, the kernel has no code for that. With `has_headroom`, the weights
+    are an array, and the sum of an input and a weight fits their type.
     """
 
     multiplier: Multiplier
@@ -41,3 +42,4 @@ class Sums(NamedTuple):
     finish: Callable[..., Any]
     columns: tuple[Any, ...] = ()
     excess: int | None = None
+    has_headroom: bool = False

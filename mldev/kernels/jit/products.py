@@ -1,7 +1,7 @@
 """The kernel that sums products of inputs and weights, for every layer that has weights."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import attrs
@@ -10,6 +10,7 @@ import numpy as np
 from mldev.kernels.jit.address import Address
 from mldev.kernels.jit.calls import Arguments, Cursor, Kernel
 from mldev.kernels.jit.cpu import Cpu
+from mldev.kernels.jit.evaluation import Evaluator
 from mldev.kernels.jit.flow import Variable, loop
 from mldev.kernels.jit.multipliers import Multiplier
 from mldev.kernels.jit.value import Value, intrinsic, join, multiply_add
@@ -115,21 +116,30 @@ class Products(Kernel):
                 column.load(dtype, self.width).pick(self.order)
                 for column, dtype in zip(columns, self.dtypes("operand"), strict=True)
             )
+            finish = self._finisher(arguments.formula, constants)
             for first, height in self._tiles(panel):
                 pixels = source.along("row", first, height)
                 all_sums = self.sums(steps, pixels, weights, start)
                 if self.has_excess:
                     excesses = (one.load(np.int32) for one in excess.along("row", first, height))
                     all_sums = list(map(operator.sub, all_sums, excesses))
-                results = arguments.formula.evaluate_each(all_sums, constants, self.width)
-                places = target.along("row", first, height)
-                for place, result in zip(places, results, strict=True):
-                    place.address.store(result.pick(np.argsort(self.order).tolist()))
+                for place, sums in zip(target.along("row", first, height), all_sums, strict=True):
+                    place.address.store(finish(sums).pick(np.argsort(self.order).tolist()))
+
+    def _finisher(self, formula: Evaluator, constants: Sequence[Value]) -> Callable[[Value], Value]:
+        """The formula for one block. It takes a wide one in pieces, which fit the registers."""
+        count = max(1, self.width * 2 // self.cpu.vector_bytes)
+        columns = [constant.cut(count) for constant in constants]
+        pieces = [
+            formula.partial([column[i] for column in columns], self.width // count)
+            for i in range(count)
+        ]
+        return lambda sums: join(list(map(operator.call, pieces, sums.cut(count))))
 
     def _tiles(self, panel: _Panel) -> Iterator[tuple[Value, int]]:
         """The first row and the height in each loop: over whole tiles, and then single rows."""
         done = Variable(Value.of(0))
-        for height in (self.height, 1):
+        for height in dict.fromkeys([self.height, 1]):
             with loop(panel.size - (height - 1), height, start=done.value) as row:
                 yield panel.first + row, height
                 done.value = row + height
@@ -138,23 +148,57 @@ class Products(Kernel):
         self, steps: Value, pixels: Sequence[Cursor], weights: Cursor, start: Value
     ) -> list[Value]:
         """One block's sums for each pixel."""
-        multiplier, at_once = self.multiplier, self.at_once("step")
-        starts = start.cut(self.registers)
+        at_once, starts = self.at_once("step"), start.cut(self.registers)
         totals = [list(map(Variable, starts)) for _ in pixels]
         with loop(steps, at_once) as step:
-            factors = weights.at(step=step).load(multiplier.weights, self.width * multiplier.depth)
-            parts, offsets = factors.cut(self.registers), pixels[0].offsets("step", step, at_once)
+            parts, offsets = self.weights(weights, step), pixels[0].offsets("step", step, at_once)
             for pixel, row in zip(pixels, totals, strict=True):
                 inputs = self.inputs([pixel.address + offset for offset in offsets])
                 for total, x, part in zip(row, inputs, parts, strict=True):
-                    total.value = _dot(self.cpu, multiplier, total.value, x, part)
+                    self.accumulate(total, x, part)
         return [join([total.value for total in row]) for row in totals]
+
+    def accumulate(self, total: Variable, x: Value, weights: Value) -> None:
+        total.value = _dot(self.cpu, self.multiplier, total.value, x, weights)
+
+    def weights(self, block: Cursor, step: Value) -> list[Value]:
+        """The registers of one step's weights."""
+        lanes = self.width * self.multiplier.depth
+        return block.at(step=step).load(self.multiplier.weights, lanes).cut(self.registers)
 
     def inputs(self, addresses: Sequence[Address]) -> list[Value]:
         """What each register of weights multiplies, from a pixel's address in each step."""
         multiplier, lanes = self.multiplier, self.width // self.registers
         word = addresses[0].load(f"u{multiplier.depth * multiplier.inputs.itemsize}")
         return [word.splat(lanes).view(multiplier.inputs)] * self.registers
+
+
+@attrs.frozen
+class PairedProducts(Products):
+    """Two steps for one multiplication, by Winograd's `xa + yb = (x + b) * (y + a) - xy - ab`.
+
+    `xy` is the same for all channels. `ab` is the same for all rows, and `initial` takes it off.
+    """
+
+    @property
+    def height(self) -> int:
+        return 1  # The sums fill the registers, and the weights are added straight from memory.
+
+    def at_once(self, axis: str) -> int:
+        return 2 if axis == "step" else 1
+
+    def sums(
+        self, steps: Value, pixels: Sequence[Cursor], weights: Cursor, start: Value
+    ) -> list[Value]:
+        totals = list(map(Variable, start.cut(self.registers)))
+        excess = Variable(Value.of(0, start.dtype, self.width // self.registers))
+        with loop(steps, 2) as step:
+            x, y = (self.inputs([one.address])[0] for one in pixels[0].along("step", step, 2))
+            firsts, seconds = self.weights(weights, step), self.weights(weights, step + 1)
+            for total, a, b in zip(totals, firsts, seconds, strict=True):
+                self.accumulate(total, x + b, y + a)
+            self.accumulate(excess, x, y)
+        return [join([total.value - excess.value for total in totals])]
 
 
 @attrs.frozen

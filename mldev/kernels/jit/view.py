@@ -18,7 +18,7 @@ from mldev.kernels.jit.cpu import Cpu
 from mldev.kernels.jit.multipliers import Sums
 from mldev.tensor import Array
 
-SLACK = 256
+SLACK = 512
 """Unused bytes after every buffer. No load or store is wider, so one may start at any element."""
 
 
