@@ -10,14 +10,15 @@ from mldev.device.crew import Crew
 from mldev.device.driver import Driver
 from mldev.device.leases import Lease
 from mldev.device.retries import Tries
+from mldev.engines.base import ExecutorFailure
 from mldev.engines.program import Outcome
 from mldev.errors import ErrorCode, OpError
 
 MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets others run.
 _GRAPHS_OWN = (ErrorCode.INVALID_INPUT, ErrorCode.INVALID_OUTPUT)
-_CHANGED = (
-    "model {!r} raised for the run that this op was in, and cannot try the op again, because it "
-    "changes the objects that it is given. Have it work on copies"
+_SPOILT = (
+    "model {!r} raised {} for the run that this op was in, and cannot try the op again, because "
+    "its objects have been changed or used up. Have the function work on copies"
 )
 
 
@@ -66,7 +67,6 @@ class Worker:
         """End the ops of the latest try, or leave them to be tried again."""
         driver, run, ops = self._driver, tries.run, tries.ops
         if isinstance(outcome, Result):
-            self._fail_changed(tries)
             driver.scheduler.computed(run, ops, outcome, driver.catch_up())
         elif isinstance(outcome, KeyboardInterrupt):
             raise outcome
@@ -76,15 +76,19 @@ class Worker:
             problem = _as_problem(outcome, run.model.name)
             driver.scheduler.raised(run, ops[0], problem, driver.catch_up())
         else:
-            self._fail_changed(tries)
-            tries.halve()
+            self._try_again(tries, outcome)
         if run.size and run.heap is None:  # Those that have ended need not wait for the rest.
             driver.publish()
 
-    def _fail_changed(self, tries: Tries) -> None:
-        for op in tries.changed_ops():
-            problem = Problem(ErrorCode.KERNEL_FAILED, _CHANGED.format(tries.run.model.name))
+    def _try_again(self, tries: Tries, error: BaseException) -> None:
+        for op in tries.spoilt_ops():
+            message = _SPOILT.format(tries.run.model.name, type(error).__name__)
+            problem = Problem(ErrorCode.KERNEL_FAILED, message)
             self._driver.scheduler.raised(tries.run, op, problem, self._driver.catch_up())
+        if isinstance(error, ExecutorFailure):
+            tries.separate()  # Each halving might cost its cluster several more workers.
+        else:
+            tries.halve()
 
 
 def _as_problem(error: BaseException, model: str) -> Problem:

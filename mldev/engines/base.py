@@ -6,9 +6,14 @@ from typing import Protocol, TypeAlias
 
 from mldev.core.job import Job
 from mldev.engines.program import Outcome
+from mldev.errors import MLDevError
 
 Interrupt: TypeAlias = Callable[[], object]
 Wait: TypeAlias = Callable[[], None]
+
+
+class ExecutorFailure(MLDevError):
+    """The executor, not the model, failed a job. The job may have killed its workers."""
 
 
 class Order(Protocol):

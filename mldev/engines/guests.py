@@ -76,6 +76,7 @@ class Visit:
 
 class Readiness(enum.Enum):
     LACKING = enum.auto()
+    FAILED = enum.auto()  # It lacks the model, since its last load failed.
     LOADING = enum.auto()
     READY = enum.auto()
 
@@ -85,19 +86,20 @@ class _Room:
 
     def __init__(self) -> None:
         self._stages: list[Future[Any]] = []
+        self._lack = Readiness.LACKING
         self._lock = threading.Lock()
 
     def receive(self, visit: Visit) -> object:
         with self._lock:
             for supply in visit.supplies[len(self._stages) :]:
                 if supply is None:
-                    return Readiness.LACKING
+                    return self._lack
                 self._begin_stage(supply, visit.packed)
             load, *warmups = stages = self._stages[: len(visit.supplies)]
             if load.done() and load.exception():
-                self._stages = []  # A later visit may try again.
+                self._stages, self._lack = [], Readiness.FAILED  # A later visit may try again.
                 if visit.job is not None and not visit.waits:
-                    return Readiness.LACKING  # Another worker may have the model.
+                    return self._lack  # Another worker may have the model.
         pause = 0 if visit.job is None else _LINGER_SECONDS  # A job that is handed back returns.
         if wait(stages, None if visit.waits else pause).not_done:
             return Readiness.LOADING

@@ -14,13 +14,13 @@ import cloudpickle
 
 from mldev.core.job import Job
 from mldev.engines import guests
-from mldev.engines.base import Interrupt, Order, Wait
+from mldev.engines.base import ExecutorFailure, Interrupt, Order, Wait
 from mldev.engines.guests import Readiness, Supplies, Visit
 from mldev.engines.pool import Pool
 from mldev.engines.program import Outcome, Program
 from mldev.engines.resident import Resident
 from mldev.engines.threads import Threads
-from mldev.errors import MLDevError, StateError
+from mldev.errors import StateError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -111,8 +111,9 @@ class ExecutorEngine(_RemoteEngine):
         for _ in range(_OFFERS):
             # One first, in case the model crashes its worker.
             found = self._offer(self._engines if ready else 1, wanted)
-            ready += [reply for reply in found if reply is not Readiness.LACKING]
-            if ready and Readiness.LACKING not in found:
+            lacks = [reply is Readiness.LACKING or reply is Readiness.FAILED for reply in found]
+            ready += [reply for reply, lack in zip(found, lacks, strict=True) if not lack]
+            if ready and not any(lacks):
                 break
         # If none got ready, waiting for one shows why.
         return (ready or self._look_in(self._supplies, 1, wanted, waits=True))[0]
@@ -157,17 +158,26 @@ class ExecutorEngine(_RemoteEngine):
             self._supplies, self._awaits_warm_up = (*self._supplies, work), False
             outcome: Outcome = self.load_in_workers(wanted)
         else:
-            outcome = self._run(work, wanted)
+            outcome = self._run(work, len(job.batches), wanted)
         return outcome
 
-    def _run(self, work: bytes, wanted: Future[None]) -> Any:
-        """A worker that is not ready hands the job back, and it is sent again."""
-        tries = range(_OFFERS + self._engines)
+    def _run(self, work: bytes, nb_ops: int, wanted: Future[None]) -> Any:
+        """A worker that is not ready hands the job back, and it is sent again.
+
+        A worker that lacks the model may be the heir of one that the job has killed, and an
+        executor gives up on such a job only if it stays one call. So it soon does.
+        """
+        tries, nb_lacking = range(_OFFERS + self._engines), 0
         for _ in tries:
             while (reply := self._send(self._nothing(), wanted, job=work)) is Readiness.LOADING:
                 pass
-            if reply is not Readiness.LACKING:
+            if not isinstance(reply, Readiness):
                 return reply
+            nb_lacking += reply is Readiness.LACKING
+            if nb_lacking and nb_ops > 1:
+                return ExecutorFailure("the run reached a new worker")  # Its ops go on alone.
+            if nb_lacking > 1:
+                break
             for _ in tries:  # Workers may take calls in turn, so the next may reach another.
                 if self._send(self._supplies, wanted) is Readiness.LOADING:
                     break
@@ -211,12 +221,12 @@ def _map(
         return [future.result() for future in futures]
     except Exception as error:
         if _has_no_scheduler(executor):
-            raise MLDevError(f"its {name} has lost its scheduler, or was closed") from None
+            raise ExecutorFailure(f"its {name} has lost its scheduler, or was closed") from None
         if isinstance(error, CancelledError):
-            raise MLDevError(
+            raise ExecutorFailure(
                 f"its {name} cancelled the run: it was shut down, or has lost its scheduler"
             ) from None
-        raise MLDevError(f"its {name} failed with {type(error).__name__}: {error}") from error
+        raise ExecutorFailure(f"its {name} failed with {type(error).__name__}: {error}") from error
 
 
 def _has_no_scheduler(executor: Executor) -> bool:

@@ -316,29 +316,3 @@ async def test_a_crash_of_the_users_device_is_left_to_the_user():
 def test_the_signature_is_that_of_a_call():
     parameters = inspect.signature(mldev.batch(lambda items: items)).parameters
     assert list(parameters) == ["item", "wait", "priority", "timeout"]
-
-
-@virtual
-@pytest.mark.parametrize("timing", [None, Linear(1.0)])
-@pytest.mark.parametrize("guilty", range(8))
-async def test_a_function_that_changes_its_items_gives_no_wrong_result_on_a_retry(guilty, timing):
-    @mldev.batch(timing=timing)
-    def scale(images):
-        for image in images:
-            if image is None:
-                raise ValueError("no image")
-            if isinstance(image, np.ndarray):
-                image /= 2
-        return [np.sum(image) for image in images]
-
-    items = [np.full(2, 8.0) if index % 2 else (8.0,) for index in range(8)]
-    items[guilty] = None
-    await scale((0,))
-    for item, outcome in zip(items, await outcomes(map(scale, items)), strict=True):
-        if item is None:
-            assert isinstance(outcome, ValueError)
-        elif isinstance(outcome, mldev.OpError):
-            assert isinstance(item, np.ndarray)
-            assert "changes the objects" in str(outcome)
-        else:
-            assert outcome == 8.0

@@ -26,6 +26,7 @@ from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
 from support.processes import call_in, caller, heavy, item_graph, troublemaker, until
 from support.stateful import running_total
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 # With no dashboard address, the scheduler still serves HTTP on a fixed port.
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
@@ -303,6 +304,30 @@ async def test_a_lost_dask_worker_loses_no_op(client, tmp_path):
         results = await asyncio.gather(*(model.infer([n]) for n in range(40)))
     assert (tmp_path / "killed").exists()
     assert [result[0][0] for result in results] == [n**2 for n in range(40)]
+
+
+async def test_an_op_that_kills_every_worker_costs_few_of_them_and_no_other_op(tmp_path):
+    def fragile(items):
+        if 13 in items:
+            (tmp_path / str(os.getpid())).touch()
+            os._exit(1)
+        return list(items)
+
+    # A local cluster gives up on a worker that happens to be down some time after a death.
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **LOCAL) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        async with mldev.Device() as device:
+            graph, executor = item_graph(fragile), client.get_executor()
+            model = await device.deploy(graph, executor=executor, merge=True)
+            calls = [model.infer([n]) for n in range(16)]
+            results = await asyncio.gather(*calls, return_exceptions=True)
+    assert "KilledWorker" in str(results.pop(13))
+    assert [result[0][0] for result in results] == [n for n in range(16) if n != 13]
+    # The run, the op alone, and the four deaths that Dask allows a call.
+    assert len(list(tmp_path.iterdir())) <= 7
 
 
 CLUSTER = f"""

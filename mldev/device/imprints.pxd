@@ -1,0 +1,15 @@
+cimport cython
+
+cdef frozenset _CONSTANTS
+cdef long long _SAMPLE
+cdef object _ndarray, _bytes_of
+
+@cython.final
+cdef class Imprints:
+    cdef list _seen
+    cdef object _own
+    @cython.locals(members=dict, values=list)
+    cdef _take(self, object owner, object item)
+    cdef dict _note(self, object owner, object value, bint is_item)
+
+cdef _state(object value)

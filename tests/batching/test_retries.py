@@ -1,0 +1,127 @@
+"""A retry gives no wrong result, whatever the first try did to its items."""
+
+import asyncio
+import dataclasses
+import functools
+import io
+import types
+
+import numpy as np
+import pytest
+
+import mldev
+
+pytestmark = pytest.mark.mldev_virtual
+
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    value: object
+    result: object = None
+
+
+class Document:
+    text = "8"
+
+    @functools.cached_property
+    def number(self):
+        return int(self.text)
+
+
+class LazyImage:
+    def __init__(self):
+        self.is_loaded = False
+
+    def __enter__(self):
+        return self
+
+
+def halve(array):
+    array /= 2
+    return array.flat[1]
+
+
+def double_value(request):
+    request.value *= 2
+    return request.value
+
+
+# How to make an item, and a use of it that gives 8 the first time.
+CHANGING = {
+    "array": (lambda: np.full(2, 16.0), halve),
+    "one channel of a large array": (
+        lambda: np.full((600, 600, 3), 16.0),
+        lambda image: halve(image[..., 1]),
+    ),
+    "key": (lambda: {"factor": 8}, lambda request: request.pop("factor", 1)),
+    "list": (lambda: {"ids": [0] * 7}, lambda text: text["ids"].append(1) or len(text["ids"])),
+    "slot": (lambda: Request(4), double_value),
+    "attribute": (lambda: (types.SimpleNamespace(value=4),), lambda one: double_value(one[0])),
+    "array in a record": (lambda: Request(np.full(2, 16.0)), lambda one: halve(one.value)),
+    "file in a record": (lambda: Request(io.BytesIO(bytes(8))), lambda one: len(one.value.read())),
+    "bytes": (lambda: bytearray(7), lambda data: data.append(0) or len(data)),
+}
+HARMLESS = {
+    "array": (lambda: np.full(2, 4.0), np.sum),
+    "file": (lambda: io.BytesIO(bytes(8)), lambda file: len(file.read())),
+    "cache": (Document, lambda document: document.number),
+    "result key": (dict, lambda request: request.setdefault("result", 8)),
+    "result field": (lambda: Request(8), lambda one: setattr(one, "result", 8) or one.result),
+    "lazy resource": (LazyImage, lambda image: setattr(image, "is_loaded", True) or 8),
+    "not a number": (lambda: [float("nan")] * 800, lambda values: len(values) // 100),
+}
+
+
+async def outcomes_beside_a_bad_item(make, use, guilty):
+    @mldev.batch
+    def function(items):
+        return [1 / 0 if item is None else use(item) for item in items]
+
+    await function(make())
+    calls = [function(None if index == guilty else make()) for index in range(8)]
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(outcomes.pop(guilty), ZeroDivisionError)
+    return outcomes
+
+
+def is_spoilt(outcome):
+    return isinstance(outcome, mldev.OpError) and "changed or used up" in str(outcome)
+
+
+@pytest.mark.parametrize("guilty", [0, 3, 7])
+@pytest.mark.parametrize("kind", CHANGING)
+async def test_only_the_items_that_were_changed_are_not_tried_again(kind, guilty):
+    outcomes = await outcomes_beside_a_bad_item(*CHANGING[kind], guilty)
+    assert all(map(is_spoilt, outcomes[:guilty]))
+    assert outcomes[guilty:] == [8] * (7 - guilty)
+
+
+async def test_an_iterator_is_not_tried_again():
+    assert all(map(is_spoilt, await outcomes_beside_a_bad_item(lambda: iter([8]), sum, 3)))
+
+
+@pytest.mark.parametrize("guilty", [0, 3, 7])
+@pytest.mark.parametrize("kind", HARMLESS)
+async def test_what_a_retry_can_repeat_costs_nobody_a_result(kind, guilty):
+    assert await outcomes_beside_a_bad_item(*HARMLESS[kind], guilty) == [8] * 7
+
+
+async def test_an_item_may_lead_to_itself_and_to_any_amount_of_data():
+    vocabulary = {str(n): [n] for n in range(10_000)}
+
+    def make():
+        item = {"vocabulary": vocabulary}
+        item["self"] = item
+        return item
+
+    assert await outcomes_beside_a_bad_item(make, lambda item: 8, 3) == [8] * 7
+
+
+async def test_what_the_items_share_may_change():
+    tenant = types.SimpleNamespace(requests=0)
+
+    def count(item):
+        item["tenant"].requests += 1
+        return 8
+
+    assert await outcomes_beside_a_bad_item(lambda: {"tenant": tenant}, count, 3) == [8] * 7
