@@ -227,7 +227,7 @@ class Device:
         try:
             driver.move_to(state)
             if drain:
-                async with lending(driver, ledger.unfinished):
+                async with lending(driver, ledger.unfinished, is_stop=True):
                     await driver.drain(None, is_drained)
         finally:
             if is_stopping():

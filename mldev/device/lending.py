@@ -44,7 +44,7 @@ class Lender:
 
     @contextlib.asynccontextmanager
     async def awaiting(
-        self, device: Driver, ops: Callable[[], list[Op]], awaits_return: bool = True
+        self, device: Driver, ops: Callable[[], list[Op]], awaits_return: bool, is_stop: bool
     ) -> AsyncIterator[None]:
         """Afterwards the run wants an engine back. A cancelled function goes on without one."""
         driver, run, wait = self.driver, self.run, _Wait(device, ops)
@@ -52,8 +52,10 @@ class Lender:
         driver.lenders[self] = None
         self._cancel_warning()
         self._warning = driver.loop.call_later(STUCK_SECONDS, self._warn_of_recursion)
-        for lender in [self] if device is driver else self._circle(device):
-            lender.lend()
+        # A stop that waits for this very run ends only if the function is not waiting for it.
+        if not (is_stop and run in obstacles(ops())):
+            for lender in [self] if device is driver else self._circle(device):
+                lender.lend()
         try:
             yield
         except (asyncio.CancelledError, GeneratorExit):
@@ -155,10 +157,14 @@ def endless_wait(run: Run, what: str) -> StateError:
 
 
 def lending(
-    device: Driver, ops: Callable[[], list[Op]] = list, *, awaits_return: bool = True
+    device: Driver,
+    ops: Callable[[], list[Op]] = list,
+    *,
+    awaits_return: bool = True,
+    is_stop: bool = False,
 ) -> contextlib.AbstractAsyncContextManager[None]:
     """For every wait on a device that a model's function could make."""
     lender = lender_to(device)
     if lender is None:
         return contextlib.nullcontext()
-    return lender.awaiting(device, ops, awaits_return)
+    return lender.awaiting(device, ops, awaits_return, is_stop)

@@ -642,3 +642,20 @@ async def test_a_function_that_is_seen_to_await_a_task_which_calls_it_is_refused
 
     with pytest.raises(mldev.StateError, match="needs concurrent=True"):
         await depth(1)
+
+
+@virtual
+@pytest.mark.parametrize("stopped", ["device", "model"])
+async def test_a_stop_that_a_function_starts_as_a_task_does_not_free_its_engine(stopped):
+    stops = []
+
+    async def function(rows):
+        if not stops:
+            stops.append(asyncio.create_task({"device": device, "model": model}[stopped].stop()))
+        await asyncio.sleep(0.25)
+        return rows
+
+    async with Device() as device:
+        model = await device.deploy(graph_of(function, concurrent=True))
+        assert await asyncio.gather(call(model), call(model)) == [(None, 0.25), (None, 0.5)]
+        await stops[0]
