@@ -16,12 +16,14 @@ _SECONDS = f"seconds from 0 to {MAX_SECONDS:g}"
 
 
 def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math.inf) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ValidationError(f"{name}: expected a whole number, got {value!r}")
-    if not lowest <= value <= highest:
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise ValidationError(f"{name}: expected a whole number, got {value!r}") from None
+    if not lowest <= number <= highest:
         span = f"{lowest} or more" if highest == math.inf else f"{lowest} to {highest}"
         raise ValidationError(f"{name}: expected {span}, got {value}")
-    return operator.index(value)
+    return number
 
 
 def as_number(value: object, field: str, expected: str, low: float, high: float) -> float:

@@ -32,13 +32,28 @@ class _LoopsFuture(Future[Any]):
     loop: asyncio.AbstractEventLoop
 
     def result(self, timeout: float | None = None) -> Any:
-        if timeout != 0 and not self.done() and asyncio._get_running_loop() is self.loop:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout != 0:
+            self._refuse_wait()
+        return super().exception(timeout)
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        """`wait` and `as_completed` join these, and others read them only once it is done."""
+        self._refuse_wait()
+        waiters: list[Any] = vars(self)["_waiters"]
+        return waiters
+
+    def _refuse_wait(self) -> None:
+        if not self.done() and asyncio._get_running_loop() is self.loop:
             self.cancel()
             raise DeadlockError(
                 "a function blocks on run_coroutine_threadsafe, but in a simulation it runs on the "
                 "loop that it waits for: make it an `async def`"
             )
-        return super().result(timeout)
 
 
 def forbid_blocking(callback: Any, loop: asyncio.AbstractEventLoop) -> None:

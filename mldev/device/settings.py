@@ -58,7 +58,7 @@ class LoadOptions(LoaderOptions, total=False):
 
 def _whole_numbers(name: str, values: Any, highest: int, most: int) -> tuple[int, ...]:
     is_list = isinstance(values, list | tuple | range) or np.ndim(values) == 1
-    if not is_list or len(values) > most:
+    if not is_list or len(values[: most + 1]) > most:
         raise ValidationError(f"{name}: expected a list of up to {most} numbers, got {values!r}")
     return tuple(whole_number(name, value, 0, highest) for value in values)
 

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import math
 import signal
 import socket
@@ -266,11 +267,20 @@ def test_much_work_at_one_instant_is_logged_once(short_fuse, caplog, pause):
     assert caplog.text.count("no timing model") == (pause == 0)
 
 
-def test_blocking_on_run_coroutine_threadsafe_on_the_loops_own_thread_raises():
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda future: future.result(),
+        lambda future: future.exception(),
+        lambda future: concurrent.futures.wait([future]),
+        lambda future: next(concurrent.futures.as_completed([future])),
+    ],
+)
+def test_blocking_on_run_coroutine_threadsafe_on_the_loops_own_thread_raises(wait):
     async def main():
         send = partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
         with pytest.raises(DeadlockError, match="make it an `async def`"):
-            send(asyncio.sleep(1)).result()
+            wait(send(asyncio.sleep(1)))
         awaited, left_to_a_thread = send(asyncio.sleep(1, "a")), send(asyncio.sleep(0, "b"))
         await asyncio.wrap_future(awaited)
         return awaited.result(), await asyncio.to_thread(left_to_a_thread.result)

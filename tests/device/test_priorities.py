@@ -11,7 +11,7 @@ from support.functions import call, doubler, graph_of, now, ops_of, sample, star
 
 pytestmark = pytest.mark.mldev_virtual
 
-BAD = [101, -101, 2**70, 1.0, 0.5, True, "1", None, [1]]
+BAD = [101, -101, 2**70, 1.0, 0.5, True, "1", None, [1], np.array([1])]
 
 
 def device_with(*queues, **options):
