@@ -1,6 +1,7 @@
 """A simple model of the device's contract: what may become of an op, whatever the schedule."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -107,6 +108,20 @@ class Stream:
         self.fresh_starts = 1
         self.steps = {}  # By serial.
         self.accepted = []  # Those whose order is known.
+        self.callers, self.was_given_up = set(), False
+
+    @contextlib.contextmanager
+    def calling(self):
+        self.callers.add(task := asyncio.current_task())
+        try:
+            yield
+        finally:
+            self.callers.remove(task)
+            self.was_given_up |= task.cancelling() > 0
+
+    def may_be_lost(self):
+        """A cancellation can come too late to take a step back."""
+        return self.was_given_up or any(task.cancelling() for task in self.callers)
 
     def follow(self, serial):
         """A step has succeeded, and saw the state that the step `serial` left."""
@@ -175,7 +190,10 @@ class Attempt:
 
     def judge(self, error, outputs):
         if error is not None:
-            assert error.code in self.excuses | {FLAWS.get(self.flaw)}, (self, error)
+            if "session.reset()" in error.message:
+                assert self.stream.may_be_lost(), (self, error)
+            else:
+                assert error.code in self.excuses | {FLAWS.get(self.flaw)}, (self, error)
             assert not self.followed, "a failed step moved the state on"
             self.failed = True
             return

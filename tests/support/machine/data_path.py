@@ -136,7 +136,8 @@ class DataPath(Contract):
             self.send(attempt)
             self.infers.add(attempt)
             try:
-                outputs = await attempt.target.infer(attempt.x, wait=wait, **request)
+                with attempt.stream.calling() if attempt.stream else contextlib.nullcontext():
+                    outputs = await attempt.target.infer(attempt.x, wait=wait, **request)
             except mldev.OpError as error:
                 self.send(attempt)
                 attempt.judge(error, None)
