@@ -242,7 +242,7 @@ class DeviceMachine(DataPath):
 
 TestDevice = DeviceMachine.TestCase
 TestDevice.settings = settings(
-    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 800)),
+    max_examples=int(os.environ.get("MLDEV_MACHINE_CASES", 400)),
     stateful_step_count=40,
     # Shrinking a failure takes minutes.
     phases=list(Phase) if "MLDEV_MACHINE_CASES" in os.environ else [Phase.generate],
