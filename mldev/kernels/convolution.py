@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from mldev.kernels import blocks
+from mldev.kernels import blocks, row_pairs
 from mldev.kernels.jit.view import View
 from mldev.kernels.weighted import Arithmetic, Formats, Layer, Values
 from mldev.kernels.window import Slide, windows
@@ -24,7 +24,8 @@ def convolution(
         # Each output channel gets a copy of its input channel.
         spread = x[..., np.newaxis].broadcast_to((*x.shape, outputs // channels))
         layer = Layer(spread.reshape(*x.shape[:-1], outputs), weights, bias, (outputs,), False)
-        arithmetic, patches = _patches(formats, layer, down, across)
+        arithmetic, frame = _framed(formats, layer, down, across)
+        patches = windows(frame, down, across)
         by_tap = arithmetic.weights()[..., 0].transpose((0, 2, 3, 1))
         return arithmetic.outputs(
             x.stretch.sum_channel_products(arithmetic.sums(), patches, by_tap)
@@ -32,21 +33,20 @@ def convolution(
 
     shape = (groups, outputs // groups) if groups > 1 else (outputs,)
     layer = Layer(x, weights.reshape(1, *shape, *taps, inputs), bias, shape)
-    arithmetic, patches = _patches(formats, layer, down, across)
+    arithmetic, frame = _framed(formats, layer, down, across)
+    sums, patches, factors = arithmetic.sums(), windows(frame, down, across), arithmetic.weights()
+    if groups == 1 and row_pairs.suits(sums, factors, down, across):
+        return row_pairs.convolve(sums, frame, factors, down, across, formats.output.dtype)
     if groups == 1:
-        sums = x.stretch.sum_products(arithmetic.sums(), patches, arithmetic.weights(), 0)
-        return arithmetic.outputs(sums)
+        return arithmetic.outputs(x.stretch.sum_products(sums, patches, factors, 0))
     by_group = patches.reshape(*patches.shape[:-1], groups, inputs)
-    sums = x.stretch.sum_products(
-        arithmetic.sums(), by_group.transpose((0, 6, 1, 2, 3, 4, 5, 7)), arithmetic.weights(), 1
-    )
-    return arithmetic.outputs(sums.transpose((0, 2, 3, 4, 1, 5)).reshape(*patches.shape[:4], -1))
+    y = x.stretch.sum_products(sums, by_group.transpose((0, 6, 1, 2, 3, 4, 5, 7)), factors, 1)
+    return arithmetic.outputs(y.transpose((0, 2, 3, 4, 1, 5)).reshape(*patches.shape[:4], -1))
 
 
-def _patches(formats: Formats, layer: Layer, down: Slide, across: Slide) -> tuple[Arithmetic, View]:
+def _framed(formats: Formats, layer: Layer, down: Slide, across: Slide) -> tuple[Arithmetic, View]:
     arithmetic = formats.arithmetic(layer)
-    frame = arithmetic.inputs([(0, 0), down.margins, across.margins, (0, 0)])
-    return arithmetic, windows(frame, down, across)
+    return arithmetic, arithmetic.inputs([(0, 0), down.margins, across.margins, (0, 0)])
 
 
 def transpose_convolution(

@@ -77,6 +77,27 @@ def test_layers_that_pair_their_steps_equal_litert(rng, number_format, monkeypat
 
 
 @pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
+def test_convolutions_that_pair_their_rows_equal_litert(rng, number_format):
+    for outputs, across, inputs, stride in (
+        (16, 3, 16, 1),
+        (64, 3, 16, 2),
+        (21, 1, 49, 1),
+        (64, 5, 11, 1),
+    ):
+        padding = layers.pick(rng, tflite.SAME, tflite.VALID)
+        size = (6, 9 * stride) if padding == tflite.SAME else (8, 8 * stride + across)
+        shapes = (2, *size, inputs), (outputs, 3, across, inputs), (2, 6, 9, outputs)
+        x, weights, bias, y = layers.operands(rng, number_format, shapes)
+        if outputs == 21:  # A bias may come with each op.
+            bias.data = None
+        options = {"strideH": 1, "strideW": stride, "padding": padding}
+        op = tflite.Op("CONV_2D", [x, weights, bias], [y], "Conv2DOptions", **options)
+        with guarded_memory():
+            layers.check(rng, op)
+
+
+@pytest.mark.usefixtures("processor")
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
 def test_operators_equal_litert(dtype):
     for name, types in documented_types().items():

@@ -90,3 +90,15 @@ def test_requantizing_with_a_huge_ratio(source, target, scale):
     codes = some_codes(source)
     x, y = Tensor(codes.shape, source, 1.0), Tensor(codes.shape, target, scale)
     assert_near(Op("QUANTIZE", [x], [y]), [codes], codes)
+
+
+@pytest.mark.parametrize("inputs", [1820, 1900])
+def test_the_largest_sums_of_a_deep_convolution(inputs):
+    """Those of the second would overflow if they were doubled, as paired rows have them."""
+    codes = np.full((1, 10, 8, inputs), 255, np.uint8)
+    weights = constant(np.full((16, 3, 3, inputs), 255), "uint8", 1.0)
+    x, y = Tensor(codes.shape, "uint8", 1.0), Tensor((1, 8, 6, 16), "uint8", 2.0**23)
+    options = {"strideH": 1, "strideW": 1, "padding": tflite.VALID}
+    bias = constant(np.zeros(16), "int32", 1.0)
+    op = Op("CONV_2D", [x, weights, bias], [y], "Conv2DOptions", **options)
+    assert_near(op, [codes], np.full(y.shape, 9 * inputs * 255**2))

@@ -34,7 +34,7 @@ class Sums(NamedTuple):
     makes outputs of them. `initial` and the columns are arrays or views, with a value for each
     output channel. Each weight is `excess` too large, so that it fits the multiplier's type.
     With None in place of 0, the kernel has no code for that. With `has_headroom`, the weights
-    are an array, and the sum of an input and a weight fits their type.
+    are an array, and they and the inputs are 9-bit numbers in 16 bits. So sums of a few fit too.
     """
 
     multiplier: Multiplier
