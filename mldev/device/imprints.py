@@ -2,23 +2,29 @@
 """Tells whether a call has changed the objects that it was given, so that a retry would be wrong.
 
 Objects cannot be copied as tensors are: one may lead to a whole application. So each gets a look
-whose cost is bounded, at the data that is nearest to it.
+whose cost is bounded, at the data that is nearest to it. The look runs none of the user's code.
 """
 
+import array
 import contextlib
+import functools
 import io
+import tempfile
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
-_MOST_VALUES = 256  # Of one item.
-_MOST_MEMBERS = 64  # Of one container.
-_SAMPLE = 1024  # About so many elements stand for an array that has thirty times as many.
+_MOST_MEMBERS = 200  # Of an item and of all that it leads to.
+_END = 32  # So many members at each end stand for a container.
+_SAMPLE_BYTES = 4096  # About so many stand for an array that has thirty times as many.
 
 _CONSTANTS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_UPLOADS = io.BytesIO, tempfile.SpooledTemporaryFile  # Another file in an item may be anybody's.
 _ndarray, _bytes_of = np.ndarray, np.ndarray.tobytes
 
 
@@ -36,26 +42,28 @@ class Imprints:
         members = self._note(owner, item, True)
         if members is not None:
             values = list(members.values())
-            for value in islice(values, _MOST_VALUES):  # It grows, so the nearest come first.
+            for value in values:  # It grows, so the nearest come first.
                 members = self._note(owner, value, False)
                 if members is not None:
                     values.extend(members.values())
+                    if len(values) > _MOST_MEMBERS:
+                        return
 
     def _note(self, owner: object, value: object, is_item: bool) -> dict[Any, Any] | None:
         """Returns the value's members, if it has any."""
-        state = None if type(value) in _CONSTANTS else _state(value)
+        state = _state(value)
         if state is not None:
             self._seen.append((owner, value, state, is_item))
         return state if type(state) is dict else None
 
     def spoilt(self, owners: Iterable[object]) -> set[object]:
-        """Those of `owners` whose items have changed. An item that is a file is wound back."""
+        """Those of `owners` whose items have changed. Their own files are wound back."""
         if not self._own:
             self._sort_out()
         spoilt = set()
         for owner in owners:
             for value, state, is_item in self._own[owner]:
-                if is_item and isinstance(value, io.IOBase):  # One further in may be anybody's.
+                if issubclass(type(value), io.IOBase if is_item else _UPLOADS):
                     with contextlib.suppress(Exception):
                         value.seek(state)
                 if not _is_as_before(value, state):
@@ -72,51 +80,95 @@ class Imprints:
                 self._own[owner].append((value, state, is_item))
 
 
+def _is_as_before(value: Any, before: Any) -> bool:
+    """A member that was added or filled in is a cache or a result, and no change of the input."""
+    now = _state(value)
+    if type(before) is not dict or type(now) is not dict:
+        return bool(now == before)
+    if issubclass(type(value), dict):  # Added keys may have moved its end.
+        now = dict(dict.items(value))
+    return all(key in now and _is_kept(member, now[key]) for key, member in before.items())
+
+
+def _is_kept(before: Any, now: Any) -> bool:
+    if before is now or before is None:
+        return True
+    return type(before) is type(now) and _is_constant(before) and before == now
+
+
+def _is_constant(value: object) -> bool:
+    return type(type(value)) is type and type(value) in _CONSTANTS  # A metaclass may not hash.
+
+
 def _state(value: Any) -> Any:
     """A dict of its members, another value that changes with it, or None if nothing is watched."""
+    if _is_constant(value):
+        return None
+    kind: Any = type(value)
     try:
-        if type(value) is _ndarray and value.size < 30 * _SAMPLE:
-            return _bytes_of(value)
-        return _state_of_any(value)
+        return _of_array(value) if kind is _ndarray else _reader(kind)(value)
     except Exception:  # A closed file, say. The user's own code will meet the same.
         return None
 
 
-def _state_of_any(value: Any) -> Any:
-    kind = type(value)
-    if isinstance(value, dict):
-        return dict(islice(dict.items(value), _MOST_MEMBERS))
-    if isinstance(value, list | tuple | set | deque):
-        return {-1: len(value), **dict(enumerate(islice(value, _MOST_MEMBERS)))}
-    if isinstance(value, _ndarray | bytearray):
-        array = np.asarray(value)
-        step = array.size // _SAMPLE // 30 * 30 + 1  # It meets each of up to 6 channels.
-        return array.flat[::step].tobytes() if step > 1 else array.tobytes()
-    if isinstance(value, io.IOBase) and value.seekable():
-        return value.tell()
-    if hasattr(kind, "__next__"):
-        return object()  # Nobody can tell how much of an iterator is used up.
-    if kind.__module__ == "torch":
-        return value._version  # It counts a tensor's changes in place.
-    if callable(value) or hasattr(kind, "__enter__"):
-        return None  # Models, clients and lazy images change as they are read.
-    return _public_attributes(value)
+@functools.lru_cache(256)
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    if issubclass(kind, dict):
+        return _of_dict
+    if issubclass(kind, list | tuple | deque):
+        return _of_sequence
+    if issubclass(kind, set):
+        return len
+    if issubclass(kind, _ndarray | bytearray | memoryview | array.array):
+        return lambda value: _of_array(np.asarray(value))
+    if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in kind.__mro__):
+        return _of_tensor
+    if issubclass(kind, io.IOBase):
+        return lambda file: file.tell() if file.seekable() else object()
+    has = {name for base in kind.__mro__ for name in vars(base)}
+    if "__call__" in has or "__enter__" in has or kind is weakref.ProxyType:
+        return lambda _: None  # Models, clients and lazy images change as they are read.
+    if "__next__" in has:
+        return lambda _: object()  # Nobody can tell how much of an iterator is used up.
+    fields = [field for base in kind.__mro__ for field in vars(base).values()]
+    slots = [field for field in fields if type(field) is MemberDescriptorType]
+    slots = [slot for slot in slots if slot.__name__[0] != "_"]
+    return functools.partial(_of_instance, kind.__dictoffset__ != 0, slots)
 
 
-def _public_attributes(value: object) -> dict[str, Any]:
-    state: Any = object.__getstate__(value)
-    own, slots = state if type(state) is tuple else (state, None)
-    attributes = islice({**(own or {}), **(slots or {})}.items(), _MOST_MEMBERS)
-    return {name: member for name, member in attributes if name[0] != "_"}
+def _of_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+    items = dict.items(value)
+    if len(items) <= 2 * _END:
+        return dict(items)
+    return dict([*islice(items, _END), *islice(reversed(items), _END)])
 
 
-def _is_as_before(value: Any, before: Any) -> bool:
-    """A member that was added or filled in is a cache or a result, and no change of the input."""
-    now = _state(value)
-    if type(before) is not dict or now is None:
-        return bool(now == before)
-    return all(member is None or _is_same(member, now.get(key)) for key, member in before.items())
+def _of_sequence(value: Any) -> dict[Any, Any]:
+    ends = value
+    if len(value) > 2 * _END:
+        ends = [*islice(value, _END), *islice(reversed(value), _END)]
+    return dict(enumerate([len(value), *ends]))
 
 
-def _is_same(one: object, other: object) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in _CONSTANTS and one == other)
+def _of_array(value: Any) -> Any:
+    dtype, nbytes = value.dtype, value.nbytes
+    if dtype.hasobject or dtype.names:  # Their bytes are addresses and padding.
+        return _of_sequence(value.flat[:_END].tolist()) if dtype.kind == "O" else None
+    step = nbytes // _SAMPLE_BYTES // 30 * 30 + 1  # It meets each of up to 6 channels.
+    return _bytes_of(value if step == 1 else value.flat[::step])
+
+
+def _of_tensor(tensor: Any) -> Any:
+    try:
+        return _of_array(tensor.detach().numpy())
+    except TypeError:  # It is on a GPU, or of a type that NumPy lacks.
+        return tensor._version  # This counts its changes in place.
+
+
+def _of_instance(has_dict: bool, slots: list[Any], value: object) -> dict[str, Any]:
+    attributes = _of_dict(object.__getattribute__(value, "__dict__")) if has_dict else {}
+    attributes = {name: member for name, member in attributes.items() if name[0] != "_"}
+    for slot in slots:
+        with contextlib.suppress(AttributeError):
+            attributes[slot.__name__] = slot.__get__(value)
+    return attributes

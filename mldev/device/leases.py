@@ -37,9 +37,10 @@ class Lease:
         self._warning: asyncio.TimerHandle | None = None
 
     @property
-    def has_items(self) -> bool:
-        """Whether the run's inputs hold objects."""
-        return self._deployment is not None and self._deployment.intake.has_items
+    def shares_items(self) -> bool:
+        """Whether the model is given its callers' own objects."""
+        deployment = self._deployment
+        return bool(deployment and deployment.intake.has_items and not deployment.engine.pickles)
 
     def __enter__(self) -> Self:
         self._driver.leases[self._run] = self

@@ -9,13 +9,13 @@ from mldev.device.imprints import Imprints
 class Tries:
     """The parts of a run that are still to be computed. At first that is all of it."""
 
-    __slots__ = ("_has_items", "_imprints", "_parts", "ops", "run")
+    __slots__ = ("_imprints", "_parts", "_shares_items", "ops", "run")
 
-    def __init__(self, run: Run, has_items: bool) -> None:
+    def __init__(self, run: Run, shares_items: bool) -> None:
         self.run = run
         self.ops: list[Op] = []  # Those of the latest job.
         self._parts = [run.ops()]
-        self._has_items = has_items
+        self._shares_items = shares_items
         self._imprints: Imprints | None = None
 
     def next_job(self) -> Job | None:
@@ -23,9 +23,10 @@ class Tries:
         while self._parts and not self.ops:
             self.ops = self.run.remaining(self._parts.pop())
         if not self.ops:
+            self._imprints = None  # An idle worker keeps no items.
             return None
         job = self.run.job(self.ops)
-        if self._has_items and self._imprints is None and len(self.ops) > 1:
+        if self._shares_items and self._imprints is None and len(self.ops) > 1:
             self._imprints = Imprints(self.ops, job.inputs)
         return job
 

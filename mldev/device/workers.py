@@ -40,7 +40,7 @@ class Worker:
                 self._validate(work)
                 continue
             with Lease(self._driver, work) as lease:
-                tries = Tries(work, lease.has_items)
+                tries = Tries(work, lease.shares_items)
                 while job := tries.next_job():
                     self._complete(tries, await lease.execute(job))
 

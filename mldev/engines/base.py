@@ -38,6 +38,10 @@ class Engine(Protocol):
         """Handing a job over is slow beside the model's steady calls, so it takes several ops."""
 
     @property
+    def pickles(self) -> bool:
+        """The model gets copies of a job's objects."""
+
+    @property
     def copies(self) -> int:
         """How many copies of the model take its jobs in turn, as far as it knows."""
 

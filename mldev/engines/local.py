@@ -26,7 +26,7 @@ def local_engine(program: Program, clock: Clock, threads: Threads) -> Engine:
 
 
 class InlineEngine:
-    exclusive = chains = False
+    exclusive = chains = pickles = False
     copies = 1
 
     def __init__(self, program: Program, clock: Clock) -> None:

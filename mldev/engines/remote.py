@@ -34,6 +34,7 @@ class _RemoteEngine:
     """`concurrent=False` holds within each process, so jobs may always overlap."""
 
     exclusive = chains = False
+    pickles = True
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
@@ -77,6 +78,8 @@ class ProcessEngine(_RemoteEngine):
 
 class ThreadPoolEngine(_RemoteEngine):
     """The threads share this process's model, so nothing is pickled."""
+
+    pickles = False
 
     def __init__(self, executor: ThreadPoolExecutor, program: Program, threads: Threads) -> None:
         super().__init__(threads)
@@ -174,8 +177,8 @@ class ExecutorEngine(_RemoteEngine):
             if not isinstance(reply, Readiness):
                 return reply
             nb_lacking += reply is Readiness.LACKING
-            if nb_lacking and nb_ops > 1:
-                return ExecutorFailure("the run reached a new worker")  # Its ops go on alone.
+            if nb_lacking > 1 and nb_ops > 1:
+                return ExecutorFailure("the run keeps reaching new workers")  # Its ops go on alone.
             if nb_lacking > 1:
                 break
             for _ in tries:  # Workers may take calls in turn, so the next may reach another.

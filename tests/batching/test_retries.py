@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import io
 import types
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,6 +38,10 @@ class LazyImage:
         return self
 
 
+class Unhashable(type):
+    __hash__ = None
+
+
 def halve(array):
     array /= 2
     return array.flat[1]
@@ -58,12 +64,27 @@ CHANGING = {
     "slot": (lambda: Request(4), double_value),
     "attribute": (lambda: (types.SimpleNamespace(value=4),), lambda one: double_value(one[0])),
     "array in a record": (lambda: Request(np.full(2, 16.0)), lambda one: halve(one.value)),
-    "file in a record": (lambda: Request(io.BytesIO(bytes(8))), lambda one: len(one.value.read())),
+    "end of a long list": (lambda: [0] * 99 + [8], list.pop),
+    "last of many keys": (lambda: dict.fromkeys(range(100), 8), lambda keys: keys.pop(99, None)),
+    "file in a record": (
+        lambda: Request(io.BufferedReader(io.BytesIO(bytes(8)))),
+        lambda one: len(one.value.read()),
+    ),
     "bytes": (lambda: bytearray(7), lambda data: data.append(0) or len(data)),
 }
 HARMLESS = {
     "array": (lambda: np.full(2, 4.0), np.sum),
     "file": (lambda: io.BytesIO(bytes(8)), lambda file: len(file.read())),
+    "upload": (lambda: Request(io.BytesIO(bytes(8))), lambda one: len(one.value.read())),
+    "mock": (mock.MagicMock, lambda _: 8),
+    "dead proxy": (lambda: [weakref.proxy(Document())], lambda _: 8),
+    "odd class": (Unhashable("Odd", (), {}), lambda _: 8),
+    "texts": (lambda: np.full(40_000, "a" * 20, "T"), lambda _: 8),
+    "padded records": (lambda: np.zeros(9, np.dtype("i1,f8", align=True))[::2], lambda _: 8),
+    "key beside many": (
+        lambda: dict.fromkeys(range(100), 1),
+        lambda keys: keys.setdefault(-5, 8),
+    ),
     "cache": (Document, lambda document: document.number),
     "result key": (dict, lambda request: request.setdefault("result", 8)),
     "result field": (lambda: Request(8), lambda one: setattr(one, "result", 8) or one.result),
@@ -125,3 +146,12 @@ async def test_what_the_items_share_may_change():
         return 8
 
     assert await outcomes_beside_a_bad_item(lambda: {"tenant": tenant}, count, 3) == [8] * 7
+
+
+async def test_no_item_is_kept_after_its_run():
+    function, items = mldev.batch(lambda items: [0] * len(items)), [Document(), Document()]
+    await function.many(items)
+    references = list(map(weakref.ref, items))
+    items.clear()
+    await asyncio.sleep(1)
+    assert [reference() for reference in references] == [None, None]

@@ -326,8 +326,8 @@ async def test_an_op_that_kills_every_worker_costs_few_of_them_and_no_other_op(t
             results = await asyncio.gather(*calls, return_exceptions=True)
     assert "KilledWorker" in str(results.pop(13))
     assert [result[0][0] for result in results] == [n for n in range(16) if n != 13]
-    # The run, the op alone, and the four deaths that Dask allows a call.
-    assert len(list(tmp_path.iterdir())) <= 7
+    # Twice the run, twice the op alone, and the four deaths that Dask allows a call.
+    assert len(list(tmp_path.iterdir())) <= 8
 
 
 CLUSTER = f"""
