@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mldev.kernels.jit import cpu
+from support.processors import IMITATED, imitate
 
 # LLVM's name for each, and the features that tell them apart.
 PROCESSORS = {
@@ -18,10 +19,12 @@ PROCESSORS = {
 }.get(platform.machine(), {})
 
 
-@pytest.fixture(params=["host", *PROCESSORS])
+@pytest.fixture(params=["host", *PROCESSORS, *IMITATED])
 def processor(request, monkeypatch):
-    """Generate code for this processor, or for an older one whose code it can run."""
-    if (features := PROCESSORS.get(request.param)) is not None:
+    """Generate code for this processor, an older one whose code it can run, or an imitated one."""
+    if request.param in IMITATED:
+        imitate(request.param, monkeypatch)
+    elif (features := PROCESSORS.get(request.param)) is not None:
         if not all(map(cpu.host().has, features)):
             pytest.skip(f"needs {features}")
         older = cpu.Cpu(request.param, frozenset(f"+{feature}" for feature in features))
