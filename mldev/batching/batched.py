@@ -8,12 +8,12 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-from mldev.arguments import MAX_SECONDS, as_number, whole_number
+from mldev.arguments import MAX_SECONDS, as_number
 from mldev.batching.graphs import Lookup, list_graph
 from mldev.batching.options import BatchOptions, load_options
 from mldev.batching.service import Binding, Service
 from mldev.batching.tally import Tally
-from mldev.core.limits import MAX_PRIORITY
+from mldev.core.limits import as_priority
 from mldev.device.device import Device
 from mldev.device.model import Model
 from mldev.device.settings import LoadOptions
@@ -93,7 +93,7 @@ class Batched(Generic[Item, Result]):
         """
         if isinstance(items, str | bytes):
             raise ValidationError(f"items: expected a list of items, got a {type(items).__name__}")
-        whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        as_priority(priority)
         countdown = _Countdown(timeout)
         slots: list[Any] = list(items)  # Each item gives way to its result.
         if not slots:

@@ -10,7 +10,7 @@ from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.injector import Injection
 from mldev.core.lifecycle import RUNNING, DeviceState
-from mldev.core.limits import MAX_PRIORITY
+from mldev.core.limits import as_priority
 from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.scheduler import Scheduler
@@ -171,7 +171,7 @@ class Device:
         if on_flush is not None and (not callable(on_flush) or is_async(on_flush)):
             raise ValidationError(f"on_flush: expected a plain function of an op, got {on_flush!r}")
         size = whole_number("size", size, 1, self.info.max_desc)
-        priority = whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        priority = as_priority(priority)
         queue = self._queues[qp.index]
         queue.set_up(size, whole_number("weight", weight), priority)
         queue.counters.reset()

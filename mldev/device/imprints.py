@@ -136,18 +136,18 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     return functools.partial(_of_instance, kind.__dictoffset__ != 0, slots)
 
 
+def _ends(members: Any) -> Any:
+    if len(members) <= 2 * _END:
+        return members
+    return [*islice(members, _END), *islice(reversed(members), _END)]
+
+
 def _of_dict(value: dict[Any, Any]) -> dict[Any, Any]:
-    items = dict.items(value)
-    if len(items) <= 2 * _END:
-        return dict(items)
-    return dict([*islice(items, _END), *islice(reversed(items), _END)])
+    return dict(_ends(dict.items(value)))
 
 
 def _of_sequence(value: Any) -> dict[Any, Any]:
-    ends = value
-    if len(value) > 2 * _END:
-        ends = [*islice(value, _END), *islice(reversed(value), _END)]
-    return dict(enumerate([len(value), *ends]))
+    return dict(enumerate([len(value), *_ends(value)]))
 
 
 def _of_array(value: Any) -> Any:
