@@ -86,11 +86,12 @@ class ThreadEngine(InlineEngine):
     def start(self, job: Job, order: Order) -> None:
         nb_batches = job.nb_batches
         compute = partial(self._program.compute, job, self._clock.now)
-        deliver = partial(self._learn, nb_batches, order) if self._is_native else order.deliver
-        if nb_batches <= self._quick_batches:
+        deliver = partial(self._learn, nb_batches, order)
+        quick = nb_batches <= self._quick_batches
+        if quick and self._is_native:
             deliver(compute())
         else:
-            self._threads.call(partial(order.context().run, compute), deliver)
+            self._threads.call(partial(order.context().run, compute), deliver, quick=quick)
 
     def _learn(self, nb_batches: int, order: Order, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
