@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -56,9 +57,8 @@ def extension(declarations):
     flags = [] if os.name == "nt" else ["-O3", "-g0"]
     if sys.platform == "linux":
         flags.append("-fno-plt")  # Calls into the interpreter save a jump.
-    return Extension(
-        ".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=flags
-    )
+    name = ".".join(source.with_suffix("").parts)
+    return Extension(name, [str(source)], include_dirs=[np.get_include()], extra_compile_args=flags)
 
 
 if __name__ == "__main__":
