@@ -74,7 +74,7 @@ class Batched(Generic[Item, Result]):
             return await self(item, wait=wait, priority=priority, timeout=timeout)
         try:
             await call
-            return call.item  # type: ignore[no-any-return]
+            return model._calls.end(call, True)  # type: ignore[no-any-return]
         except OpError as error:
             own = _own_exception(error)
             if own is None:

@@ -104,7 +104,7 @@ class Backlog:
     def _lane(self, form: Form, queue: Queue, padded: int) -> Lane:
         """The lane for an op, which is usually that of a recent op of its form."""
         key = (padded + 1) * (2 * MAX_PRIORITY + 1) + queue.priority + MAX_PRIORITY
-        slot = key % 13  # A prime, since buckets tend to be powers of two.
+        slot = key % len(form.recent_lanes)
         lane: Lane = form.recent_lanes[slot]
         if lane is None or lane.queue is not queue or lane.cohort.key != key:
             lane = form.recent_lanes[slot] = self._find_lane(form, queue, padded, key)

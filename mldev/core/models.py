@@ -92,7 +92,8 @@ class Form:
         self.merge_key: Hashable = None  # None for an op that must run alone.
         self.chain = 1  # How many such ops an engine takes at once, if its model `chains`.
         self.cohorts: dict[int, Any] = {}  # Those of the model's that its ops have joined.
-        self.recent_lanes: list[Any] = [None] * 13  # The backlog's memory of where they went.
+        # The backlog's memory of where they went. A prime size, as buckets are often powers of two.
+        self.recent_lanes: list[Any] = [None] * 13
 
     def approve(self, nb_batches: int, shapes: tuple[Any, ...], merge_key: Hashable) -> None:
         """Ops may share a run if their forms have equal `merge_key`s."""

@@ -25,6 +25,7 @@ cdef class Op:
     cdef bint _copy, _stray, _computed, _dropped
     cdef _request(self, object model, object inputs, object timeout, object length)
     cdef object _arrays(self)
+    cdef object _failure(self)
     cdef object _seconds(self, long long ns)
     cdef void _stage(self, Outlet outlet, Form form) noexcept
     cdef void _carry(self, object data, object targets, object session) noexcept
@@ -42,6 +43,7 @@ cdef class Op:
     cdef void _drop(self) noexcept
     cdef void _leave_engine(self, long long now) noexcept
     cdef _end(self, long long now)
+    cdef void _forget(self) noexcept
 
 cdef long long _as_timeout(object seconds)
 cdef long long _as_length(object length)
@@ -52,6 +54,7 @@ cdef class Line(Entry):
     cdef Op _last
     cdef void append(self, Op op) noexcept
     cdef void remove(self, Op op) noexcept
+    @cython.locals(op=Op, ops=list, index=Py_ssize_t)
     cpdef list ops(self)
 
 @cython.final

@@ -62,22 +62,20 @@ class Run(Line):
 
     def remaining(self, ops: list[Op]) -> list[Op]:
         """Those of `ops` that have not left it."""
-        remaining = []
-        for op in ops:
-            if op._line is self:
-                remaining.append(op)
-        return remaining
+        return [op for op in ops if op._line is self]
 
     def job(self, ops: list[Op]) -> Job:
-        inputs, batches, states, total = [], [], [], 0
-        for op in ops:
-            inputs.append(op._data)
-            batches.append(op._form.nb_batches)
-            total += op._form.nb_batches
-            if self.model.stateful:
-                states.append(op._session.value)
         op = ops[0]
-        return Job(inputs, op._form.shapes, batches, total, states or None, not self.chained)
+        form, size = op._form, len(ops)
+        inputs, batches, total = [None] * size, [form.nb_batches] * size, 0
+        for index in range(size):
+            op = ops[index]
+            inputs[index] = op._data
+            total += op._form.nb_batches
+            if op._form is not form:
+                batches[index] = op._form.nb_batches
+        states = [op._session.value for op in ops] if self.model.stateful else None
+        return Job(inputs, form.shapes, batches, total, states, not self.chained)
 
 
 def obstacles(ops: list[Op]) -> set[Run | ScheduledModel]:

@@ -14,12 +14,15 @@ cdef class Driver:
     cdef readonly Crew crew
     cdef readonly object name, loop, now, clock, threads, poller, watchers, tasks
     cdef readonly dict deployments, leases, lenders, on_flush, on_stop
-    cdef object _work, _published, _alarm, _thread_id
+    cdef object _work, _published, _alarm
+    cdef unsigned long long _thread_id
     cdef list _cancelled
     cdef dict _drains, _room_waits
     cdef long long _alarm_due, _progress, _holdups
     cdef bint _punctual, _on_loop, _clearing
     cpdef long long enter(self)
+    @cython.locals(thread=cython.ulonglong)
+    cdef bint _is_on_own_thread(self)
     @cython.locals(now=cython.longlong)
     cpdef long long catch_up(self)
     cdef void note_on_loop(self, bint on_loop) noexcept

@@ -79,7 +79,7 @@ class Driver:
 
         The first loop to call is the device's, and a call from another loop or thread is refused.
         """
-        if not (self._on_loop and _this_thread() == self._thread_id):
+        if not (self._on_loop and self._is_on_own_thread()):
             loop = _running_loop()
             if loop is not self.loop:
                 self._admit_stranger(loop)
@@ -89,11 +89,15 @@ class Driver:
         """Around a callback that makes many calls, since asking for the loop is a system call."""
         self._on_loop = on_loop
 
+    def _is_on_own_thread(self) -> bool:
+        thread = _this_thread()
+        return thread == self._thread_id
+
     def _admit_stranger(self, loop: asyncio.AbstractEventLoop | None) -> None:
         if self.loop is None and loop is not None:
             self._bind(loop)
         elif self.scheduler.state is not DeviceState.CLOSED and (
-            loop is not None or _this_thread() != self._thread_id
+            loop is not None or not self._is_on_own_thread()
         ):
             raise StateError(
                 f"{self.name} belongs to another event loop or thread; reach it with "

@@ -36,7 +36,7 @@ class Endpoint(Target):
         """
         call = self._calls.begin(self, inputs, wait, priority, timeout, length)
         await call
-        return call.outputs
+        return self._calls.end(call, False)  # type: ignore[no-any-return]
 
     def _count_batches(self, op: Op) -> int:
         _, inputs = self._intake.arrays(op.inputs)

@@ -13,22 +13,23 @@ class Tries:
 
     def __init__(self, run: Run, shares_items: bool) -> None:
         self.run = run
-        self.ops: list[Op] = []  # Those of the latest job.
-        self._parts = [run.ops()]
+        self.ops = run.ops()  # Those of the present try, or none once all is done.
+        self._parts: list[list[Op]] = []
         self._shares_items = shares_items
         self._imprints: Imprints | None = None
 
-    def next_job(self) -> Job | None:
+    def job(self) -> Job:
+        job = self.run.job(self.ops)
+        if self._shares_items and self._imprints is None and len(self.ops) > 1:
+            self._imprints = Imprints(self.ops, job.inputs)
+        return job
+
+    def move_on(self) -> None:
         self.ops = []
         while self._parts and not self.ops:
             self.ops = self.run.remaining(self._parts.pop())
         if not self.ops:
             self._imprints = None  # An idle worker keeps no items.
-            return None
-        job = self.run.job(self.ops)
-        if self._shares_items and self._imprints is None and len(self.ops) > 1:
-            self._imprints = Imprints(self.ops, job.inputs)
-        return job
 
     def halve(self) -> None:
         middle = len(self.ops) // 2

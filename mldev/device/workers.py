@@ -41,8 +41,9 @@ class Worker:
                 continue
             with Lease(self._driver, work) as lease:
                 tries = Tries(work, lease.shares_items)
-                while job := tries.next_job():
-                    self._complete(tries, await lease.execute(job))
+                while tries.ops:
+                    self._complete(tries, await lease.execute(tries.job()))
+                    tries.move_on()
 
     async def _pop(self) -> Form | Run:
         if self._clock.virtual:

@@ -1,7 +1,7 @@
 """Computes a job: joins its ops' inputs, calls the graph, and hands each op its outputs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,7 +82,9 @@ class Program:
         if len(outputs) == outputs[0].ndim == 1 and outputs[0].dtype == object:
             rows = _rows(outputs[0], batches)
             return rows.tolist() if isinstance(rows, np.ndarray) else list(map(list, rows)), states
-        return list(zip(*[_cut(whole, batches) for whole in outputs], strict=True)), states
+        parts = map(_cut, outputs, repeat(batches))
+        # To ask an array for a row past its last costs as much as six rows.
+        return list(islice(zip(*parts), len(batches))), states  # noqa: B905
 
 
 def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import weakref
 
@@ -165,3 +166,23 @@ async def test_a_map_reads_ahead_by_bytes_whatever_holds_them(shape, monkeypatch
             ahead.append(len(taken) - op.user)
             await asyncio.sleep(1)
     assert 8 <= max(ahead) <= 18
+
+
+@pytest.mark.usefixtures("no_collector")
+async def test_a_call_that_has_succeeded_keeps_nothing_of_its_callers():
+    variable, alive = contextvars.ContextVar("variable"), weakref.WeakSet()
+
+    def watched():
+        alive.add(item := Item())
+        return item
+
+    async def caller():
+        variable.set(watched())
+        await model.infer([watched()])
+
+    async with Device() as device:
+        graph = Graph.from_function(lambda items: [watched() for _ in items], [ITEM], [ITEM])
+        model = await device.deploy(graph, merge=True)
+        await asyncio.gather(*(caller() for _ in range(5)))
+        await settle()
+        assert len(alive) == 0

@@ -263,3 +263,15 @@ async def test_an_overloaded_model_answers_nearly_all_that_it_can(rate):
         assert len(answers) == len(times)
     else:
         assert sum(1 < time <= seconds for time in answers) / (seconds - 1) >= 440
+
+
+async def test_a_call_takes_over_no_timeout_or_length_from_the_one_before():
+    async with Device() as device:
+        model = await device.deploy(doubler(), timing=Linear(1.0, per_unit=1.0))
+        await model.infer(sample(0), timeout=12, length=10)
+        await asyncio.sleep(100 - now())
+        model_times = []
+        for options in {}, {"length": 20}:
+            await model.infer(sample(1), **options)
+            model_times.append(now())
+    assert model_times == pytest.approx([102, 123])
