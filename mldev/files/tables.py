@@ -2,26 +2,24 @@
 
 import contextlib
 import csv
-import functools
 import gzip
 import io
 import json
 import math
 import os
 import re
-import reprlib
 import statistics
 import unicodedata
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from decimal import Decimal
-from itertools import chain, compress, islice, pairwise, tee, zip_longest
-from typing import Any, NamedTuple, NoReturn, TextIO, TypeAlias, TypeVar
+from itertools import chain, compress, islice, pairwise, starmap, tee, zip_longest
+from typing import Any, TextIO, TypeAlias
 
 from mldev.errors import ValidationError
+from mldev.files.columns import Column
 
-_T = TypeVar("_T")
+Columns: TypeAlias = dict[int, Column]
 _Test = Callable[[str], object]
 
 # Each unit's nanoseconds, and how headings spell it.
@@ -38,17 +36,16 @@ NS_PER_UNIT = {unit: nanoseconds for unit, (nanoseconds, _) in _UNITS.items()}
 _NUMBER = r"\W?\d[\d\W_T]*([a-zμµ]{1,3}|E[-+]?\d+)?|nan|inf"
 _DAY_OR_MONTH = "mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _TIME = rf"\W?(\d|({_DAY_OR_MONTH})\W|[a-z]+\W+\d+,)(?!.*:\d\d (to|-) ).*\d:\d\d.*"
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,\s'\u2019]\d{3})+(\.\d*)?")
-_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _MAX_LINE = 8 << 20
 _MAX_COLUMNS = 4096
-_BLOCK = 4096  # Rows.
-_JSON_BLOCK = 512  # More objects would not stay in the cache.
+MAX_CELLS = 1 << 23  # At a time. A short row counts as many as its header has.
+_BLOCK = 1 << 17  # Characters. More would not stay in the cache.
 _TOP = 50  # The rows among which the header is looked for.
 # "#" alone heads a column of row numbers, and "#N/A" or "#REF!" is a spreadsheet's failed cell.
 _COMMENT = re.compile(r"#(?!\s*$|N/A$|[A-Z/0]+[!?]$)")
 # A quoted cell may span lines, and go on past the end of a sample of them.
 _QUOTED = re.compile(r'(?<![^\s,;|])(?:"[^"]*+"?)++')
+_PLAIN = ["$"]  # A row that sorts after this is neither empty nor a comment.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
@@ -68,68 +65,6 @@ def unit_in(heading: str) -> str | None:
 def is_data(cell: str) -> bool:
     """Whether a cell holds a number or a time, in any spelling."""
     return len(cell) < 200 and re.fullmatch(f"{_NUMBER}|{_TIME}", cell, re.IGNORECASE) is not None
-
-
-class Column(NamedTuple):
-    """Some cells of one column, and the lines that they are on."""
-
-    lines: list[int]
-    cells: list[str]
-
-    def only(self, keep: Sequence[object]) -> "Column":
-        return Column(list(compress(self.lines, keep)), list(compress(self.cells, keep)))
-
-    def refuse(self, index: int, expected: str) -> NoReturn:
-        got = reprlib.repr(self.cells[index])
-        raise ValidationError(f"line {self.lines[index]}: expected {expected}, got {got}")
-
-    def require(self, holds: Sequence[object], expected: str) -> None:
-        if not all(holds):
-            self.refuse(list(map(bool, holds)).index(False), expected)
-
-    def parse(self, parse: Callable[[str], _T], expected: str) -> list[_T]:
-        values: list[_T] = []
-        try:
-            values.extend(map(parse, self.cells))
-        except (ValueError, ArithmeticError):
-            self.refuse(len(values), expected)
-        return values
-
-    def decimal_mark(self, doubtful: str = ",") -> str:
-        """The mark, if any cell has one. 1,234 alone proves nothing, and nor does 1.200 by 900."""
-        marked = (cell for cell in self.cells if "." in cell or "," in cell)
-        if proof := next((cell for cell in marked if not _EITHER_MARK.fullmatch(cell)), None):
-            return max(".,", key=proof.rfind)
-        for mark in doubtful + "." * (3 in map(len, self.cells)):
-            expected = "a decimal point and no thousands separator, since this mark may be either"
-            self.require([mark not in cell for cell in self.cells], expected)
-        return "." if "." in "".join(self.cells) else ""
-
-    def numbers(self, mark: str, expected: str) -> list[Decimal]:
-        """Exact ones, since a float would lose digits of an epoch time."""
-
-        def read(cell: str) -> Decimal:
-            cell = cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell
-            return Decimal(re.sub(r"[^-.\d]", "", cell) if _THOUSANDS.fullmatch(cell) else cell)
-
-        expected += ", with a decimal comma as in other rows" if mark == "," else ""
-        is_plain = mark != "," and "".join(self.cells).replace(".", "").isdecimal()
-        numbers = self.parse(Decimal if is_plain else read, expected)
-        self.require(list(map(Decimal.is_finite, numbers)), expected)
-        return numbers
-
-    def whole_numbers(self, what: str, lowest: int, highest: int = 2**31) -> list[int]:
-        expected = f"a whole {what} from {lowest} to {highest:.2g}"
-        if "".join(self.cells).isdecimal():  # `int` is several times as quick.
-            whole = self.parse(int, expected)
-            if lowest <= min(whole) and max(whole) <= highest:
-                return whole
-        numbers = self.numbers(self.decimal_mark(doubtful=""), expected)
-        self.require([lowest <= n <= highest and not n % 1 for n in numbers], expected)
-        return list(map(int, numbers))
-
-
-Columns: TypeAlias = dict[int, Column]
 
 
 @contextlib.contextmanager
@@ -172,13 +107,17 @@ class TableReader:
     first_line: int
     first_row: list[str]
 
-    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
-        """Yield these columns of up to `size` rows at a time, from the first row."""
+    def columns(self, indices: Iterable[int]) -> Iterator[Columns]:
+        """Yield these columns of some rows at a time, from the first row."""
         raise NotImplementedError
 
     def all_headings(self) -> list[str]:
         """With those that only later rows have, which may take a pass over the file."""
         return self.headings
+
+    def _read_block(self, text: TextIO) -> str:
+        """Whole lines. Taken one by one, those of a gzipped file cost twice as much."""
+        return text.read(min(_BLOCK, MAX_CELLS // (len(self.headings) or 1))) + text.readline()
 
 
 def read_table(text: TextIO, is_known: _Test, min_cells: int = 1) -> TableReader:
@@ -195,32 +134,34 @@ class _JsonLines(TableReader):
 
     def __init__(self, text: TextIO) -> None:
         self._text, self.headings = text, []
-        lines, rows = next(self._blocks(_TOP))
+        lines, rows = next(self._blocks())
         self.first_line = lines[0]
         self.first_row = [str(rows[0].get(key, "")).strip() for key in self.headings]
 
-    def columns(self, indices: Iterable[int], size: int = _JSON_BLOCK) -> Iterator[Columns]:
+    def columns(self, indices: Iterable[int]) -> Iterator[Columns]:
         keys = {index: self.headings[index] for index in indices}
-        for lines, rows in self._blocks(size):
+        for lines, rows in self._blocks():
             yield {
                 index: Column(lines, [f"{row.get(key, '')}".strip() for row in rows])
                 for index, key in keys.items()
             }
 
     def all_headings(self) -> list[str]:
-        deque(self._blocks(_JSON_BLOCK), 0)
+        deque(self._blocks(), 0)
         self.first_row += [""] * (len(self.headings) - len(self.first_row))
         return self.headings
 
-    def _blocks(self, size: int) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+    def _blocks(self) -> Iterator[tuple[Sequence[int], list[dict[str, Any]]]]:
         self._text.seek(0)
         line, known = 1, set(self.headings)
-        while texts := list(map(str.strip, islice(self._text, size))):
-            block = Column(list(range(line, line := line + len(texts))), texts).only(texts)
+        while text := self._read_block(self._text):
+            texts = list(map(str.strip, text.removesuffix("\n").split("\n")))
+            block = Column(range(line, line := line + len(texts)), texts)
+            block = block if all(texts) else block.only(list(map(bool, texts)))
             rows = _objects(block.cells) or block.parse(_object, "one JSON object a line")
-            if "".join(texts).count("{") > len(rows):
+            if text.count("{") > len(rows):
                 rows = [dict(_flattened(row)) for row in rows]
-            if not known.issuperset(chain.from_iterable(rows)):
+            if known.union(*rows) != known:
                 self.headings = list(dict.fromkeys(chain(self.headings, *rows)))
                 _limit("the table", len(known := set(self.headings)), _MAX_COLUMNS, "columns")
             if rows:
@@ -230,7 +171,7 @@ class _JsonLines(TableReader):
 def _objects(lines: list[str]) -> list[dict[str, Any]]:
     """One for each line, or else none. A single call is several times as quick as one a line."""
     try:  # Numbers stay text, since a float would lose digits of an epoch time.
-        rows = json.loads("[" + ",\n".join(lines) + "]", parse_float=str, parse_int=str)
+        rows = json.loads("[" + ",\n".join(lines) + "]", parse_float=str.strip, parse_int=str.strip)
     except (ValueError, RecursionError):
         return []
     return rows if len(rows) == len(lines) and set(map(type, rows)) == {dict} else []
@@ -253,30 +194,40 @@ class _Csv(TableReader):
     """It passes over titles, comments, empty rows and repeats of the header."""
 
     def __init__(self, text: TextIO, separator: str, is_known: _Test, min_cells: int) -> None:
-        self._rows = functools.partial(_csv_rows, text, separator, is_known)
-        numbered = list(islice(self._rows(), _TOP))
+        self._text, self._separator, self._is_known = text, separator, is_known
+        self.headings, self.first_line, self._above = [], 1, list[list[str]]()
+        numbered = list(islice(chain.from_iterable(starmap(zip, self._blocks())), _TOP))
         _limit("a row", max((len(row) for _, row in numbered), default=0), _MAX_COLUMNS, "columns")
         top = [[cell.strip() for cell in row] for _, row in numbered]
         headings, start = _find_header(top, is_known, min_cells)
         if start >= len(top):
             raise ValidationError("expected a header and rows of numbers or times, found none")
         self.headings, self.first_line = headings or [""] * len(top[start]), numbered[start][0]
-        self.first_row, self._start = self._fit(self.first_line, top[start]), start
+        self.first_row = self._fit(self.first_line, top[start])
         # Files joined end to end repeat their header.
         self._above = [row for _, row in numbered[:start] if row != numbered[start][1]]
 
-    def columns(self, indices: Iterable[int], size: int = _BLOCK) -> Iterator[Columns]:
-        rows = (row for row in islice(self._rows(), self._start, None) if row[1] not in self._above)
-        width = len(self.headings)
-        for first in rows:
-            # One flat list, since thousands of live rows would keep the garbage collector busy.
-            lines, flat = list[int](), list[str]()
-            for line, cells in chain([first], islice(rows, size - 1)):
-                lines.append(line)
-                flat += cells if len(cells) == width else self._fit(line, cells)
-            if _TOTAL.fullmatch(label := flat[-width]) and flat[::width].count(label) == 1:
-                raise ValidationError(f"line {line}: {label!r} sums up other rows; remove it")
-            yield {i: Column(lines, list(map(str.strip, flat[i::width]))) for i in indices}
+    def columns(self, indices: Iterable[int]) -> Iterator[Columns]:
+        for lines, rows in self._blocks():
+            if set(map(len, rows)) != {len(self.headings)}:
+                rows = list(map(self._fit, lines, rows))
+            if _TOTAL.fullmatch(label := rows[-1][0]) and all(r[0] != label for r in rows[:-1]):
+                raise ValidationError(f"line {lines[-1]}: {label!r} sums up other rows; remove it")
+            yield {i: Column(lines, [row[i].strip() for row in rows]) for i in indices}
+
+    def _blocks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+        self._text.seek(0)
+        deque(islice(self._text, (line := self.first_line) - 1), 0)
+        while texts := io.StringIO(self._read_block(self._text)).readlines():
+            starts, rows = _csv_rows(texts, self._text, line, self._separator)
+            lines, line = starts[:-1], starts[-1]
+            keep = [row not in self._above and (row > _PLAIN or _is_filled(row)) for row in rows]
+            if lines[0] == 1 and any(map(self._is_known, rows[0][:_MAX_COLUMNS])):
+                keep[0] = True  # `numpy.savetxt` comments its header out.
+            if not all(keep):
+                lines, rows = list(compress(lines, keep)), list(compress(rows, keep))
+            if rows:
+                yield lines, rows
 
     def _fit(self, line: int, cells: list[str]) -> list[str]:
         width = len(self.headings)
@@ -296,27 +247,35 @@ def _separator(sample: list[str]) -> str:
     return statistics.mode([first[0] if first else "," for first in firsts])
 
 
-def _csv_rows(text: TextIO, separator: str, is_known: _Test) -> Iterator[tuple[int, list[str]]]:
-    text.seek(0)
-    (lines, again), line = tee(text), 1
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _csv_rows(
+    texts: list[str], rest: TextIO, line: int, separator: str
+) -> tuple[Sequence[int], list[list[str]]]:
+    """The lines on which rows and the next row start, and the rows. They may run on into `rest`."""
+    more, again = tee(rest)
+    reader = csv.reader(chain(texts, more), delimiter=separator, skipinitialspace=True)
+    rows: list[list[str]] = []
     try:
-        for cells, raw in zip(reader, again, strict=True):
-            if more := reader.line_num - line:  # Unless a stray quote has swallowed these rows.
-                list(csv.reader([raw, *islice(again, more)], reader.dialect, strict=True))
-            if raw[0].isalnum() or ("".join(cells).strip("# \t") and not _is_comment(cells)):
-                yield line, cells
-            elif line == 1 and any(map(is_known, cells[:_MAX_COLUMNS])):
-                yield line, cells  # `numpy.savetxt` comments its header out.
-            line += 1 + more
+        rows.extend(islice(reader, len(texts)))
+        if reader.line_num == len(rows):
+            return range(line, line + len(rows) + 1), rows
+        # A cell spans lines, unless a stray quote has swallowed some rows.
+        reader = csv.reader(chain(texts, again), reader.dialect, strict=True)
+        starts, rows = [line], []
+        for row in islice(reader, len(texts)):
+            rows.append(row)
+            starts.append(line + reader.line_num)
     except csv.Error as error:
-        raise ValidationError(f"line {line} or later: {error}; check the quotes") from None
+        message = f"line {line + len(rows)} or later: {error}; check the quotes"
+        raise ValidationError(message) from None
+    return starts, rows
 
 
-def _is_comment(cells: list[str]) -> bool:
-    """A label such as "#general" before a row's data is none."""
+def _is_filled(cells: list[str]) -> bool:
+    """Neither empty nor a comment, which a label such as "#general" before data is not."""
+    if not "".join(cells).strip("# \t"):
+        return False
     is_label = re.fullmatch(r"#[^\W\d][\w-]*", cells[0]) and any(map(is_data, cells[1:]))
-    return _COMMENT.match(cells[0]) is not None and not is_label
+    return bool(is_label or not _COMMENT.match(cells[0]))
 
 
 def _find_header(top: list[list[str]], is_known: _Test, min_cells: int) -> tuple[list[str], int]:

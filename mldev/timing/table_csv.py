@@ -6,7 +6,8 @@ from typing import TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
 from mldev.errors import ValidationError
-from mldev.files.tables import NS_PER_UNIT, Column, is_data, read_table, unit_in, words
+from mldev.files.columns import Column
+from mldev.files.tables import MAX_CELLS, NS_PER_UNIT, is_data, read_table, unit_in, words
 
 _UNITS = ("s", "ms", "us", "ns")
 _BATCHES = re.compile(r"((nb|num|n|number of) )?batch(es)?( ?(size|count))?s?( n)?|bs|n")
@@ -20,8 +21,6 @@ _NOT_A_RUN_TIME = re.compile(
 )
 _REPEATS = re.compile(r"((nb|num|n|number of) )?(runs|trials|iters|iterations|reps|repeats|calls)")
 _COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
-# No file within the size limit has more, unless its rows are far shorter than its header.
-_MAX_CELLS = 1 << 23
 
 
 def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int, list[float]]:
@@ -45,15 +44,18 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
         raise ValidationError(f"{headings[time_index]!r} contradicts unit={unit!r}")
 
     settings = [index for index, heading in enumerate(headings) if _is_a_setting(heading)]
-    parts = table.columns({batch_index, time_index, *settings}, _MAX_CELLS // len(headings))
-    columns = next(parts)
-    if next(parts, None):
-        raise ValidationError(f"the table is above the limit of {_MAX_CELLS:,} cells")
+    parts = []
+    for part in table.columns({batch_index, time_index, *settings}):
+        parts.append(part)
+        if sum(len(each[time_index].cells) for each in parts) * len(headings) > MAX_CELLS:
+            raise ValidationError(f"the table is above the limit of {MAX_CELLS:,} cells")
+    lines = [line for part in parts for line in part[time_index].lines]
+    columns = {i: Column(lines, [cell for part in parts for cell in part[i].cells]) for i in part}
     # What has no number where the table has them is a note.
     pairs = zip(columns[batch_index].cells, columns[time_index].cells, strict=True)
-    keep = [time or is_data(batches) for batches, time in pairs]
+    keep = [bool(time) or is_data(batches) for batches, time in pairs]
     columns = {index: each.only(keep) for index, each in columns.items()}
-    sizes = columns[batch_index].whole_numbers("batch size", 1)
+    sizes = columns[batch_index].whole_numbers("batch size", 1).tolist()
     for index in set(settings) - {time_index, batch_index}:
         _check_one_setting(headings[index], columns[index], sizes)
     samples: dict[int, list[float]] = {}
@@ -111,12 +113,12 @@ def _check_one_setting(heading: str, column: Column, sizes: list[int]) -> None:
 def _seconds(column: Column, column_unit: str | None = None) -> list[float]:
     parts = [re.split(r"(?<=[\d.])\s*(?=[^\W\d]+$)", cell[:200]) for cell in column.cells]
     bare = Column(column.lines, [part[0] for part in parts])
-    numbers = bare.numbers(bare.decimal_mark(), "a time such as 1.5 or 1.5 ms")
+    whole, fraction, _ = bare.numbers(bare.decimal_mark(), "a time such as 1.5 or 1.5 ms")
     units = [_unit(part[1]) if part[1:] else column_unit for part in parts]
     column.require(units, "a unit in the cell, in a heading such as 'time (ms)', or as unit=")
     seconds = [
-        float(number) / (NS_PER_SECOND / NS_PER_UNIT[str(unit)])
-        for number, unit in zip(numbers, units, strict=True)
+        number / (NS_PER_SECOND / NS_PER_UNIT[str(unit)])
+        for number, unit in zip((whole + fraction).tolist(), units, strict=True)
     ]
     column.require([0 <= each <= MAX_SECONDS for each in seconds], f"0 to {MAX_SECONDS:g} seconds")
     return seconds

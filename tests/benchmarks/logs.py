@@ -39,6 +39,10 @@ def whole_seconds(moments):
     return moments.astype("M8[s]").astype(np.int64).tolist()
 
 
+def exponents(moments):
+    return [f"{each / 1e6:.18e}" for each in moments.astype(np.int64).tolist()]
+
+
 def spelled(moments):
     return [f"{each[8:10]}/{each[5:7]}/{each[:4]} {each[11:]}" for each in iso(moments)]
 
@@ -47,6 +51,7 @@ def spelled(moments):
 FORMS = {
     "epoch.csv": (epoch, "{},{}\n"),
     "whole-seconds.csv": (whole_seconds, "{},{}\n"),
+    "savetxt.csv": (exponents, "{},{}\n"),
     "iso.csv": (iso, "{}Z,{}\n"),
     "iso.csv.gz": (iso, "{}Z,{}\n"),
     "epoch.jsonl": (epoch, '{{"timestamp": {}, "tokens": {}}}\n'),

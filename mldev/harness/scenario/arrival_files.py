@@ -16,15 +16,8 @@ import attrs
 import numpy as np
 
 from mldev.errors import ValidationError
-from mldev.files.tables import (
-    NS_PER_UNIT,
-    Column,
-    TableReader,
-    open_text,
-    read_table,
-    unit_in,
-    words,
-)
+from mldev.files.columns import Column
+from mldev.files.tables import NS_PER_UNIT, TableReader, open_text, read_table, unit_in, words
 from mldev.harness.scenario import fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
 from mldev.harness.scenario.counts import ops_of_rows, refuse_counts
@@ -104,10 +97,7 @@ class ArrivalFile:
             stamps = stamps_like(first, unit, self.date_order)
             details = _Details(self, table)
             used = {time_index, *details.indices}
-            may_be_spaced = self._may_be_spaced(table, time_index)
             for columns in table.columns(used):
-                if may_be_spaced:
-                    _refuse_spaces(columns[time_index])
                 stamps.add(columns[time_index])
                 details.add(columns)
             times = stamps.finish(None if self.origin is None else str(self.origin))
@@ -140,13 +130,6 @@ class ArrivalFile:
             return False
         return bool(found & _TIME_WORDS) and found <= _TIME_WORDS | _HARMLESS_WORDS
 
-    def _may_be_spaced(self, table: TableReader, time_index: int) -> bool:
-        """Whether a row such as `5 100` might be two cells as well as one number."""
-        heading, first = table.headings[time_index], table.first_row[time_index]
-        is_one_heading = " " not in heading or isinstance(self.column, str)
-        is_alone = first == "".join(table.first_row) and not is_date(first)
-        return is_alone and not (is_one_heading and self._is_time_heading(heading))
-
     def _time_column(self, table: TableReader) -> int:
         if self.column is not None:
             return _find(table, "column", self.column)
@@ -173,13 +156,6 @@ class ArrivalFile:
             if re.search(pattern, words(heading)):
                 raise ValidationError(f"{heading!r} looks like {looks}")
         return found[0]
-
-
-def _refuse_spaces(column: Column) -> None:
-    column.require(
-        [not re.search(r"\d +\d", cell) for cell in column.cells],
-        "commas between cells or, if a space sets off thousands, a heading that column is set to",
-    )
 
 
 def _is_same(heading: str, other: str) -> bool:
@@ -229,9 +205,8 @@ class _Details:
             kept &= list(map(equals, columns[index].cells))
         self._parts["kept"].append(kept)
         for what, index in self._numbers.items():
-            column = columns[index].only(kept.tolist()) if self._tests else columns[index]
-            numbers = column.whole_numbers(what, 0, _HIGHEST[what])
-            self._parts[what].append(np.array(numbers, np.int64))
+            column = columns[index].only(kept)
+            self._parts[what].append(column.whole_numbers(what, 0, _HIGHEST[what]))
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
         whole = {what: np.concatenate(self._parts.pop(what)) for what in list(self._parts)}

@@ -7,6 +7,7 @@ import pytest
 
 from mldev import ValidationError, harness
 from mldev.cli import invoke
+from mldev.files import tables
 from mldev.harness import ArrivalFile
 from mldev.harness.scenario import fields
 from support.scenarios import write
@@ -55,9 +56,12 @@ def read(folder, text, **options):
         '"May 17, 2024 @ 09:30:00.000"\n"May 17, 2024 @ 09:30:00.250"\n"May 17, 2024 @ 9:30:01.5"',
         "2024-05-17 09:30:00 +0000 UTC\n2024-05-17 09:30:00.250000001 +0000 UTC\n"
         "2024-05-17 11:30:01.5 +0200 CEST\n",
+        "2024-05-17 10:00:00+01\n2024-05-17 9:00:00.25z\n2024-05-17 9:00:01.5\u202fam UTC\n",
+        "# time\n1.715938200000000000e+09\n1715938200250e-3\n17159382.015E2\n",
+        "time_ms\n-250\n-0\n+1250\n",
         "offset_ms,\n0,\n250,\n1500,\n",
         "time,size\nms,bytes\n0,1\ntime,size\n250,1\n1500,1\n",
-        "id;time (us)\n1;0,0\n2;250.000,0\n3;1 500 000\n",
+        "id;time (us)\n1;0,0\n2;250.000,0\n3;1\xa0500\xa0000\n",
         'ts,text\n0,"two\nlines"\n0.25,5" disk\n1.5,x\n',
         '{"ts": 1715938200.000000001}\n\n{"a": [1], "ts": 1715938200.250000001}\n'
         '{"ts": "1715938201.500000001"}',
@@ -65,6 +69,19 @@ def read(folder, text, **options):
 )
 def test_files_as_people_save_them(tmp_path, text):
     assert read(tmp_path, text) == [0, 0.25, 1.5]
+
+
+@pytest.mark.parametrize("block", [1, 7, 40, 1000])
+def test_rows_and_their_lines_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(tables, "_BLOCK", block)
+    notes = ["a", '"b\n7.5,c\n"', "d\n\n# e\n,", "f\nts,note"]
+    text = "Title\n\nts,note\n" + "".join(f"{n * n}.5,{notes[n % 4]}\n" for n in range(30))
+    assert read(tmp_path, text) == [n * n for n in range(30)]
+    last = len(text.splitlines()) + 1
+    with pytest.raises(ValidationError, match=f"line {last}: expected a number"):
+        read(tmp_path, text + "soon,g\n")
+    with pytest.raises(ValidationError, match="check the quotes"):
+        read(tmp_path, text + '900.5,"g\n901.5,h\n')
 
 
 def test_a_heading_is_found_in_any_case(tmp_path):
@@ -87,6 +104,7 @@ def test_options(tmp_path):
     [
         ("time\n1\nsoon\n2\n", "line 3: expected a number such as 1.25, or a date and time"),
         ("time\nsoon\n1\n2\n", "line 2: expected a number"),
+        ("time\nwhen\n2024-05-17 09:30\n", "line 2: expected a number"),
         ("time\n1\nnan\n", "line 3: expected a number"),
         ("id,time\n1,1\n2,\n", "line 3: expected a number"),
         ("Date,Time\n2024-05-17,09:30:03\n", "date before the time of day, in the same cell"),
@@ -100,7 +118,7 @@ def test_options(tmp_path):
         ("24.05.17 09:30\n24.05.18 09:30\n", "set date_order to 'dmy' or 'ymd'"),
         ("17 May 2024 09:30\n17 May 2026 09:30\n", "line 2: expected a time within 366 days"),
         ("17 May 2024 13:30 PM\n", "line 1: expected a number such as 1.25, or a date"),
-        ("31.3.2024 1:59 CET\n31.3.2024 3:00 CEST\n", "line 2: expected the first row's time zone"),
+        ("31.3.2024 1:59 CET\n31.3.2024 3:00 CEST\n", "line 2: expected a time with CET, like the"),
         ("time\n0\n40\n", "the times are all whole, so they may not be seconds; set unit"),
         ("time\n0.0\n40.0\n", "the times are all whole"),
         ("time\n45429.39\n45430.1\n", "the times look like a spreadsheet's days"),
@@ -122,6 +140,12 @@ def test_options(tmp_path):
         ("0.5\n1e999999\n", "line 2: expected a number"),
         ("time\n2024-13-01T00:00\n", "line 2: expected a whole date"),
         ("2024-05-17T09:30Z\n2024-05-17T09:31\n", "line 2: expected a time with a UTC offset"),
+        ("2024-05-17T09:30\n2024-05-1T09:31\n", "line 2: expected a whole date in ISO form"),
+        ("20240517T093000\n20240517T09301\n", "line 2: expected a number"),
+        *(
+            (f"2024-05-17 09:30Z\n2024-05-17 {clock}\n", "line 2: expected a number")
+            for clock in ("24:00Z", "09:60Z", "09:30:60Z", "09:30+24:00", "09:30+01:60", "0:30 AM")
+        ),
         ("1\n2024-05-17T09:31\n", "line 2: expected a number"),
         ("time\n0,5\n1,5\n", "line 2: 2 cells, where the top row has 1"),
         ("0\n0,5\n1,5\n", "line 2: 2 cells"),
@@ -154,14 +178,11 @@ def test_a_doubtful_file_is_refused_by_line(tmp_path, text, message):
 )
 @pytest.mark.parametrize("column", [None, 1])
 def test_cells_with_spaces_between_them_are_not_one_number(tmp_path, header, rows, column):
-    with pytest.raises(ValidationError, match=r"commas between cells .* column is set to, got"):
+    with pytest.raises(ValidationError, match=r"commas between cells, and no space in a number"):
         read(tmp_path, header + rows, unit="ms", column=column)
 
 
-def test_a_space_sets_off_thousands_where_it_cannot_part_cells(tmp_path):
-    assert read(tmp_path, "time_s\n5 100\n6 200") == [0, 1100]
-    assert read(tmp_path, "Time (s)\n5 100\n6 200", column="Time (s)") == [0, 1100]
-    assert read(tmp_path, "a;5 100\nb;6 200", column=2, unit="s") == [0, 1100]
+def test_a_space_that_cannot_part_cells_sets_off_thousands(tmp_path):
     assert read(tmp_path, "5\N{NO-BREAK SPACE}100\n6\N{NO-BREAK SPACE}200", unit="s") == [0, 1100]
 
 
