@@ -111,7 +111,8 @@ class Matches:
             column.require(["\n" not in cell for cell in column.cells], expected)
         numbered = defaultdict[str, int](count().__next__)
         self.forms = np.fromiter(map(numbered.__getitem__, shapes), int)
-        self._rows = [np.flatnonzero(self.forms == form) for form in numbered.values()]
+        ends = np.bincount(self.forms).cumsum()
+        self._rows = np.split(self.forms.argsort(kind="stable"), ends)[:-1]
         self.of_form = [
             re.fullmatch(pattern, column.cells[row].translate(_TO_ASCII))
             or column.refuse(row, expected)
