@@ -89,10 +89,16 @@ class ArgMinMaxQueueDescriptor(TypedQueueDescriptor):
         self.validate_data_types(info.input_infos[0], (*NUMERIC, "bool"), "input")
         self.validate_data_types(info.output_infos[0], INDEX, "output")
 
+    def takes_views(self, info: WorkloadInfo) -> bool:
+        return info.input_infos[0].dtype in ("int8", "uint8", "int16")
+
     def function(self, info: WorkloadInfo) -> Function:
-        axis = self.resolve_axis(self.axis, info.input_infos[0].rank) + 1
-        largest, dtype = self.operation == "max", info.output_infos[0].dtype
-        return lambda x: reductions.arg_extreme(x, axis, largest).astype(dtype, copy=False)
+        (source,), (output,) = info.input_infos, info.output_infos
+        axis, largest = self.resolve_axis(self.axis, source.rank), self.operation == "max"
+        if self.takes_views(info):
+            find = reductions.arg_extreme_of_codes(source, axis, largest, output.dtype)
+            return in_shape(find, output.shape)
+        return lambda x: reductions.arg_extreme(x, axis + 1, largest).astype(output.dtype)
 
 
 @attrs.frozen(eq=False)

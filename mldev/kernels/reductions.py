@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mldev.kernels.elementwise import FLOAT, INDEX, NUMERIC, uses_scales
 from mldev.kernels.fixed_point import encoder, output_rescaler, quantize_multiplier, rescale_wide
@@ -130,6 +131,29 @@ def arg_extreme(x: Array, axis: int, largest: bool) -> Array:
         x, largest = x == (np.fmax if largest else np.fmin).reduce(x, axis, keepdims=True), True
     positions: Array = x.argmax(axis) if largest else x.argmin(axis)
     return positions
+
+
+def arg_extreme_of_codes(
+    source: TensorInfo, axis: int, largest: bool, dtype: DTypeLike
+) -> Function:
+    """`arg_extreme` for integers of up to 16 bits, and for views too.
+
+    Each value becomes a key with its position in the low bits, so one minimum finds both.
+    """
+    length = source.shape[axis]
+    span = 1 << (length - 1).bit_length()
+    key = np.min_scalar_type(-span << 8 * source.dtype.itemsize).type
+    positions = np.arange(length, dtype=key).reshape(-1, *[1] * (source.rank - 1 - axis))
+    factor, mask = key(-span if largest else span), key(span - 1)
+
+    def find(x: Array) -> Array:
+        least = fold(
+            np.fmin, key(np.iinfo(key).max), [axis + 1], x, terms=lambda x: x * factor + positions
+        )
+        found: Array = apply(lambda keys: (keys & mask).astype(dtype), least)
+        return found
+
+    return find
 
 
 def cumulative_sum(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:

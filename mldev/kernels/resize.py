@@ -11,6 +11,7 @@ from mldev.kernels.layout import Function
 from mldev.tensor import Array, TensorInfo
 
 _ROWS, _COLUMNS = 2, 3
+_LONGEST_RUN = 1 << 15  # The weights of a longer one would fall out of the cache.
 
 
 class _Tap(NamedTuple):
@@ -62,13 +63,16 @@ def nearest_neighbor(source: TensorInfo, size: tuple[int, ...], sampling: Sampli
 
 def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> Function:
     """TFLite works in integers for int8 and int16, and in float32 for float32 and uint8."""
-    _, height, width, _ = source.shape
+    _, height, width, channels = source.shape
     in_integers = source.dtype.kind == "i"
     taps = sampling.integer_taps if in_integers else sampling.float_taps
     working = np.dtype(f"i{4 * source.dtype.itemsize}" if in_integers else "f4")
     rows, columns = taps(height, size[0]), taps(width, size[1])
     weights = [tap.weights.astype(working)[:, np.newaxis, np.newaxis] for tap in rows]
-    weights += [tap.weights.astype(working)[:, np.newaxis] for tap in columns]
+    # Where several rows share their sides, it pays to lay those out: a row is then one long run.
+    in_runs = size[0] >= 2 * height and size[1] * channels <= _LONGEST_RUN
+    repeats = channels if in_runs else 1
+    weights += [tap.weights.astype(working)[:, np.newaxis].repeat(repeats, 1) for tap in columns]
 
     def blend(*operands: Array) -> Array:
         *corners, top, bottom, left, right = (operand.astype(working) for operand in operands)
@@ -84,6 +88,8 @@ def bilinear(source: TensorInfo, size: tuple[int, ...], sampling: Sampling) -> F
 
     def resize(x: Array) -> Array:
         sides = [x.take(column.positions, _COLUMNS) for column in columns]
+        if in_runs:
+            sides = [apply(lambda x: x.astype(working), side) for side in sides]
         corners = [side.take(row.positions, _ROWS) for side in sides for row in rows]
         result: Array = apply(blend, *corners, *weights)
         return result

@@ -63,10 +63,11 @@ def test_layers_that_write_the_next_one_s_input_equal_litert(rng, number_format)
 @pytest.mark.usefixtures("processor")
 @pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
 def test_layers_that_pair_their_steps_equal_litert(rng, number_format, monkeypatch):
-    """Also those that nearly can: their runs are odd, or their last block would not be full."""
+    """Also those that nearly can: their runs are odd, or their last block would be half idle."""
     monkeypatch.setattr(cpu.Cpu, "adds_faster", cpu.host().is_x86)
     for outputs, side, inputs, groups in [
         *[(64, 1, 32, 1), (128, 2, 9, 1), (64, 3, 4, 1), (128, 1, 36, 2)],
+        *[(59, 1, 32, 1), (242, 1, 36, 2)],
         *[(64, 1, 34, 1), (64, 4, 3, 2), (128, 4, 3, 2), (96, 1, 32, 1)],
     ]:
         shapes = (2, 9, 8, inputs * groups), (outputs, side, side, inputs), (2, 9, 8, outputs)

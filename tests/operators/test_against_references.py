@@ -6,7 +6,7 @@ import pytest
 from mldev.loaders import load_graph
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
-from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant
+from support.tflite import Op, Tensor, assert_matches, assert_same, build, constant, tensor_type
 
 DOCUMENTED = [
     (name, dtype) for name, types in documented_types().items() if name in MAKERS for dtype in types
@@ -75,6 +75,22 @@ def test_every_int16_value(name, options):
         inputs = [x, other] if options else [x]
         case = [codes, rng.permutation(codes)][: len(inputs)]
         assert_matches(build(Op(name, inputs, [y], options)), [case])
+
+
+@pytest.mark.parametrize("name", ["ARG_MAX", "ARG_MIN"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize("length", [1, 128, 129, 2**15, 2**15 + 1])
+def test_the_positions_of_a_type_s_limits(name, dtype, length):
+    """At these lengths, a value and its position just fit a type, or just do not."""
+    limits = np.iinfo(dtype)
+    rows = np.array([limits.min, limits.max] * 2, dtype)[:, np.newaxis].repeat(length, 1)
+    rows[:2, -1] = limits.max, limits.min
+    for axis, x in (1, rows), (0, rows.T.copy()):
+        inputs, y = [Tensor(x.shape, dtype, 1.0), constant(axis, "int32")], Tensor((4,), "int32")
+        options = f"{name.title().replace('_', '')}Options"
+        model = build(Op(name, inputs, [y], options, outputType=tensor_type("int32")))
+        expected = (np.argmax if name == "ARG_MAX" else np.argmin)(x, axis).astype(np.int32)
+        assert_matches(model, [[x]], oracle=lambda *_, expected=expected: [expected])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint8", "int16"])

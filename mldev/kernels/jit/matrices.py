@@ -57,7 +57,8 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
 
 def _suits_pairs(outputs: int, lines: int, run: int) -> bool:
     """Pairs must fill their steps: what lies past a run could overflow when a weight is added."""
-    return not (outputs % _PAIRED_WIDTH or run % 2 or lines * run % 4) and lines * run >= 32
+    has_few_idle_lanes = -outputs % _PAIRED_WIDTH <= outputs // 10
+    return has_few_idle_lanes and not (run % 2 or lines * run % 4) and lines * run >= 32
 
 
 def _less_pairs(sums: Sums, by_line: Array) -> Sums:
