@@ -165,6 +165,13 @@ def test_infinite_inputs_reach_only_their_windows(rng):
     assert (~(result < 1e38)).sum() == 2 * 9
 
 
+def test_an_infinite_input_meets_even_weights_of_zero():
+    x, weights = Tensor((1, 8)), constant(np.eye(2, 8), "float32")
+    op = Op("FULLY_CONNECTED", [x, weights, None], [Tensor((1, 2))], "FullyConnectedOptions")
+    (result,) = tflite.run_native(tflite.build(op), [[np.float32([[*range(7), np.inf]])]])
+    assert np.isnan(result).all()
+
+
 def test_nan_spoils_only_what_it_spoils_in_literts_transpose_convolution(rng):
     op = layers.transpose_convolution(rng, "float32")
     op.fields["fusedActivationFunction"] = tflite.NONE

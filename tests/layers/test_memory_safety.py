@@ -78,6 +78,22 @@ def test_layers_that_pair_their_steps_equal_litert(rng, number_format, monkeypat
 
 
 @pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("number_format", ["int8 per channel", "uint8", "int16"])
+def test_layers_with_inputs_that_nothing_reads_equal_litert(rng, number_format):
+    for outputs, side, inputs, groups, share in [
+        *[(64, 1, 128, 1, 0.7), (64, 3, 24, 1, 0.8), (20, 3, 8, 2, 0.9)],
+        *[(5, 2, 7, 1, 0.8), (16, 1, 20, 1, 1.0)],
+    ]:
+        shapes = (2, 8, 7, inputs * groups), (outputs, side, side, inputs), (2, 8, 7, outputs)
+        x, weights, bias, y = layers.operands(rng, number_format, shapes)
+        weights.data[:, rng.random(shapes[1][1:]) < share] = weights.zero_point
+        options = {"strideH": 1, "strideW": 1, "padding": tflite.SAME}
+        op = tflite.Op("CONV_2D", [x, weights, bias], [y], "Conv2DOptions", **options)
+        with guarded_memory():
+            layers.check(rng, op)
+
+
+@pytest.mark.usefixtures("processor")
 @pytest.mark.parametrize("number_format", ["int8 per channel", "uint8"])
 def test_convolutions_that_pair_their_rows_equal_litert(rng, number_format):
     for outputs, across, inputs, stride in (

@@ -69,7 +69,7 @@ def host() -> Cpu:
         except RuntimeError:  # On some systems LLVM knows only the name, which implies the rest.
             features = []
     # On Arm, LLVM leaves out the dot product, and NumPy finds it.
-    extensions: Any = np.show_config(mode="dicts")["SIMD Extensions"]
+    extensions: Any = np.show_config(mode="dicts").get("SIMD Extensions", {})
     if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())):
         features.append("+dotprod")
     return Cpu(name, frozenset(filter(None, features)))

@@ -31,6 +31,10 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
     lines = runs(inputs.axes[-len(summed) :])
     run = lines.pop().length if lines and lines[-1].stride == inputs.itemsize else 1
     by_line = weights.reshape(*weights.shape[: lead + 1], -1, run)
+    steps = [*lines, Axis(-(-run // depth), depth * inputs.itemsize)]
+    # Among floats, a weight of zero still turns infinity into NaN.
+    if weights.dtype.kind != "f" and not isinstance(weights, View) and not run % depth:
+        by_line, steps = _without_zero_steps(by_line, steps, depth)
     kind, width = Products, _block_width(stretch.cpu, outputs, NARROWEST_BLOCK)
     if stretch.cpu.adds_faster and sums.has_headroom and _suits_pairs(*by_line.shape[-3:]):
         kind, width, sums = PairedProducts, _PAIRED_WIDTH, _less_pairs(sums, by_line)
@@ -42,7 +46,7 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
         "batch": inputs.axes[:nb_batch_axes],
         "row": inputs.axes[nb_batch_axes : -len(summed)],
         "block": [Axis(block.length, 0)],
-        "step": [*lines, Axis(-(-run // depth), depth * inputs.itemsize)],
+        "step": steps,
     }
     operands = [
         Operand(inputs, source),
@@ -55,6 +59,20 @@ def products_call(sums: Sums, inputs: View, weights: Any, nb_batch_axes: int) ->
     return _call(kind, sums, width, outputs, operands)
 
 
+def _without_zero_steps(by_line: Array, steps: list[Axis], depth: int) -> tuple[Array, list[Axis]]:
+    """Leave out inputs that no output reads, as pruning and weight decay leave many.
+
+    An even number of steps is kept, so that they can still be paired.
+    """
+    by_step = by_line.reshape(*by_line.shape[:-2], -1, depth)
+    is_zero = ~np.bitwise_or.reduce(by_step.reshape(-1, *by_step.shape[-2:])).any(-1)
+    count = max(2, (int(np.count_nonzero(~is_zero)) + 1) // 2 * 2)
+    if count >= len(is_zero):
+        return by_line, steps
+    kept = np.argsort(is_zero, kind="stable")[:count]
+    return by_step[..., kept, :], [Axis(count, 1, offsets(steps)[kept])]
+
+
 def _suits_pairs(outputs: int, lines: int, run: int) -> bool:
     """Pairs must fill their steps: what lies past a run could overflow when a weight is added."""
     has_few_idle_lanes = -outputs % _PAIRED_WIDTH <= outputs // 10
@@ -63,8 +81,10 @@ def _suits_pairs(outputs: int, lines: int, run: int) -> bool:
 
 def _less_pairs(sums: Sums, by_line: Array) -> Sums:
     """Sums that start lower by the products of weights that `PairedProducts` adds."""
-    pairs = by_line.reshape(*by_line.shape[:-2], -1, 2, 2)
-    products = np.einsum("...ij,...ij", pairs[..., 0, :], pairs[..., 1, :], dtype=np.int32)
+    pairs = by_line.reshape(*by_line.shape[:-2], -1, 4)  # Two steps of two weights each.
+    products = sum(
+        np.einsum("...i,...i", pairs[..., i], pairs[..., i + 2], dtype=np.int32) for i in (0, 1)
+    )
     return sums._replace(initial=apply(np.subtract, sums.initial, products))
 
 
