@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mldev.kernels.jit import cpu
 from mldev.loaders import load_graph
 from support.operators.oracles import MAKERS, Trial
 from support.operators.table import documented_types
@@ -12,6 +13,9 @@ DOCUMENTED = [
     (name, dtype) for name, types in documented_types().items() if name in MAKERS for dtype in types
 ]
 SEEDS = range(6)
+
+# LiteRT computes these codes in floats, and its build for Arm does not round them as that for x86.
+ROUNDED_OTHERWISE_ON_ARM = [("RESIZE_BILINEAR", "uint8"), ("LOG", "int16")]
 
 # The rest have no integer kernel in TFLite Micro, or only move data.
 IN_TFLITE_MICRO = {
@@ -24,6 +28,8 @@ IN_TFLITE_MICRO = {
 
 @pytest.mark.parametrize(("name", "dtype"), DOCUMENTED)
 def test_against_litert(name, dtype):
+    if (name, dtype) in ROUNDED_OTHERWISE_ON_ARM and not cpu.host().is_x86:
+        pytest.skip("mldev gives the bits of LiteRT's build for x86")
     for seed in SEEDS:
         trial = Trial(name, dtype, seed, late=seed == 0)
         assert_matches(trial.declare_shapes(), trial.cases, oracle=trial.oracle)
