@@ -19,7 +19,9 @@ def _lines(driver: Driver, catalog: Catalog, queue_pairs: Sequence[QueuePair]) -
     if scheduler.crash_cause is not None:
         yield f"crash: {scheduler.crash_cause!r}"
     for engine in scheduler.engines.all:
-        doing = "idle" if engine.run is None else f"running {engine.run.model.name!r}"
+        doing = "idle"
+        if (run := engine.run) is not None:
+            doing = f"running {run.model.name!r} for {(driver.now() - run.started) / 1e9:.3f} s"
         yield f"engine {engine.index}: {'hung' if engine.hung else doing}"
     for run in list(driver.leases):
         if run.abandoned:

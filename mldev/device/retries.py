@@ -24,6 +24,9 @@ class Tries:
             self._imprints = Imprints(self.ops, job.inputs)
         return job
 
+    def has_more(self) -> bool:
+        return bool(self._parts)
+
     def move_on(self) -> None:
         self.ops = []
         while self._parts and not self.ops:

@@ -43,19 +43,27 @@ class Worker:
                 tries = Tries(work, lease.shares_items)
                 while tries.ops:
                     self._complete(tries, await lease.execute(tries.job()))
+                    if tries.has_more() and self._has_worked_long():
+                        await self._let_others_run()
                     tries.move_on()
 
     async def _pop(self) -> Form | Run:
         if self._clock.virtual:
             self._clock.virtual.note_progress()
-        elif self._clock.now() - self._awake_since > MAX_HOLD_NS:
-            self._driver.publish()
-            await asyncio.sleep(0)
-            self._awake_since = self._clock.now()
+        elif self._has_worked_long():
+            await self._let_others_run()
         while (work := self._driver.pop()) is None:
             await self._crew.rest()
             self._wake_up()
         return work
+
+    def _has_worked_long(self) -> bool:
+        return not self._clock.virtual and self._clock.now() - self._awake_since > MAX_HOLD_NS
+
+    async def _let_others_run(self) -> None:
+        self._driver.publish()
+        await asyncio.sleep(0)
+        self._awake_since = self._clock.now()
 
     def _wake_up(self) -> None:
         self._crew.note_awake()

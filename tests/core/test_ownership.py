@@ -20,9 +20,9 @@ def declared(module, name):
 
 
 OP_FIELDS = declared("op", "Op")
-CORE_FIELDS = OP_FIELDS | declared("queues", "Queue") | declared("stats", "Counters") | {"state"}
-# The names under which code outside the core holds the core's objects.
-CORE_OBJECTS = re.compile(r"op|call|queue|counters|scheduler|scheduled|model|run|form|outlet")
+CORE_FIELDS = {"state"}.union(
+    OP_FIELDS, declared("op", "Outlet"), declared("queues", "Queue"), declared("stats", "Counters")
+) - {"name"}  # Other things have names too.
 
 
 def forbidden_writes(code):
@@ -35,12 +35,10 @@ def forbidden_writes(code):
     within_ops = {node for subclass in subclasses for node in ast.walk(subclass)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            owner = ast.unparse(node.value).split(".")[-1].lstrip("_")
-            if owner == "self":
+            if ast.unparse(node.value) == "self":
                 is_forbidden = node in within_ops and node.attr in OP_FIELDS
             else:
-                is_cores = node.attr in CORE_FIELDS and CORE_OBJECTS.fullmatch(owner)
-                is_forbidden = is_cores or (node.attr in CORE_FIELDS and node.attr[0] == "_")
+                is_forbidden = node.attr in CORE_FIELDS
             if is_forbidden:
                 found.append(f"line {node.lineno}: {ast.unparse(node)}")
     return found
@@ -50,8 +48,9 @@ def forbidden_writes(code):
     "code",
     [
         "anything._outlet = None",
-        "op.status, x = 1, 2",
-        "self._queue.in_flight += 1",
+        "each.status, x = 1, 2",
+        "self._q.in_flight += 1",
+        "self._outlet.ready = 0",
         "queue.counters.refused += 1",
         "self.scheduled.state = 1",
         "class Call(Op):\n def f(self): self._data = 1",

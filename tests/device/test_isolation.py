@@ -4,13 +4,15 @@ import asyncio
 import contextvars
 import math
 import threading
+import time
 
 import pytest
 
 import mldev
 from mldev import Device, MLDevError
+from mldev.clock.virtual import VirtualLoop
 from mldev.timing import Linear
-from support.functions import call, codes, ends, graph_of, ops_of, run_all
+from support.functions import call, codes, ends, graph_of, ops_of, run_all, sample
 
 virtual = pytest.mark.mldev_virtual
 
@@ -156,3 +158,25 @@ def test_the_order_in_which_callers_are_cancelled_leaves_no_trace(queue_size, li
 
     first, *others = (mldev.simulate(main, step) for step in (1, 22, 7, 10))
     assert others == [first] * 3
+
+
+async def test_the_loop_goes_on_between_the_tries_of_a_run_that_never_leaves_it():
+    if isinstance(asyncio.get_running_loop(), VirtualLoop):
+        pytest.skip("a try takes no virtual time")
+    answered, seen = [], []
+
+    def picky(rows):
+        seen.append(len(answered))
+        time.sleep(0.002)
+        if 15 in rows:
+            raise ValueError("poison")
+        return rows
+
+    async def caller(number):
+        await model.infer(sample(number))
+        answered.append(number)
+
+    async with Device() as device:
+        model = await device.deploy(graph_of(picky, blocking=False), merge=True)
+        await asyncio.gather(*map(caller, range(16)), return_exceptions=True)
+    assert seen == [0, 0, 8, 8, 12, 12, 14, 14, 15]
