@@ -10,7 +10,7 @@ from mldev.device.crew import Crew
 from mldev.device.driver import Driver
 from mldev.device.leases import Lease
 from mldev.device.retries import Tries
-from mldev.engines.base import ExecutorFailure
+from mldev.engines.base import ExecutorFailure, ProcessDied
 from mldev.engines.program import Outcome
 from mldev.errors import ErrorCode, OpError
 
@@ -103,6 +103,8 @@ class Worker:
 def _as_problem(error: BaseException, model: str) -> Problem:
     if isinstance(error, OpError) and error.code in _GRAPHS_OWN:
         return Problem(error.code, f"model {model!r}: {error.message}")
+    if isinstance(error, ProcessDied | ExecutorFailure):
+        return Problem(ErrorCode.KERNEL_FAILED, f"model {model!r}: {error}", error)
     # Unlike str(), this survives an exception whose __str__ raises.
     text = traceback.format_exception_only(error)[0].strip()
     return Problem(ErrorCode.KERNEL_FAILED, f"model {model!r} raised {text}", error)

@@ -12,6 +12,10 @@ Interrupt: TypeAlias = Callable[[], object]
 Wait: TypeAlias = Callable[[], None]
 
 
+class ProcessDied(MLDevError):
+    """The process that computed a run ended before the run did."""
+
+
 class ExecutorFailure(MLDevError):
     """The executor, not the model, failed a job. The job may have killed its workers."""
 

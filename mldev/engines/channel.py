@@ -12,9 +12,9 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
+from mldev.engines.pickling import dumps
 from mldev.engines.program import LARGE_BYTES
 from mldev.tensor import Array
 
@@ -33,11 +33,11 @@ def take_apart(message: object) -> Parts:
             buffers.append(raw)
         return raw.nbytes < LARGE_BYTES
 
-    return [cloudpickle.dumps(message, 5, stays_in_pickle), *buffers]
+    return [dumps(message, stays_in_pickle), *buffers]
 
 
-def put_together(parts: Parts) -> Any:
-    return pickle.loads(parts[0], buffers=parts[1:])
+def put_together(parts: Parts, loads: Callable[..., Any] = pickle.loads) -> Any:
+    return loads(parts[0], buffers=parts[1:])
 
 
 class SharedMemory:

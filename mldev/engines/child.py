@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Self
 
 import attrs
-import cloudpickle
 
+from mldev.engines.base import ProcessDied
 from mldev.engines.channel import Channel, Parts, new_shared_memory, put_together, take_apart
 from mldev.engines.orphans import (
     exit_when_cut,
@@ -25,9 +25,9 @@ from mldev.engines.orphans import (
 )
 from mldev.engines.outline import Outline
 from mldev.engines.patience import Patience, alarm
+from mldev.engines.pickling import Scope, dumps
 from mldev.engines.program import Program
 from mldev.engines.resident import Image, Resident, sendable
-from mldev.errors import MLDevError
 from mldev.graph.function import lending
 
 _CHECK_SECONDS = 0.25  # A grandchild can keep a dead child's pipe open.
@@ -35,10 +35,6 @@ _GRACE_SECONDS = 1.0  # For one that has closed its pipe to say how it ends.
 _LEAVING_SECONDS = 2.0  # For an idle one to flush its files and run its exit handlers.
 _LEAVE: Parts = [b""]
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
-
-
-class ProcessDied(MLDevError):
-    """The process that computed a run ended before the run did."""
 
 
 class Child:
@@ -171,33 +167,33 @@ def _serve(channel: Channel, line: Connection, start_method: str | None) -> None
     # loky has made itself the default, which no process that the function spawns would know.
     multiprocessing.set_start_method(start_method, force=True)
     with contextlib.suppress(EOFError, ConnectionError):
-        if resident := _load(channel.pipe):
+        if resident := _load(channel.pipe, scope := Scope()):
             while True:
-                channel.send(_answer(channel, resident))
+                channel.send(_answer(channel, resident, scope))
 
 
-def _load(pipe: Connection) -> Resident | None:
+def _load(pipe: Connection, scope: Scope) -> Resident | None:
     (packed, is_maker), image = pipe.recv(), pipe.recv_bytes()
     resident = None
     reply: object = None
     try:
-        graph = pickle.loads(image)
+        graph = scope.loads(image)
         if is_maker:
             reply = Outline.of(graph := graph())
         resident = Resident(Program(attrs.evolve(graph, run=lending(graph.run)), packed=packed))
     except Exception as error:
         reply = error
-    pipe.send_bytes(sendable(reply, cloudpickle.dumps))
+    pipe.send_bytes(sendable(reply, dumps))
     return resident
 
 
-def _answer(channel: Channel, resident: Resident) -> Parts:
+def _answer(channel: Channel, resident: Resident, scope: Scope) -> Parts:
     parts = channel.receive()
     if not len(parts[0]):
         raise EOFError
     channel.pipe.send_bytes(b"")  # From here on, a death is the job's doing.
     try:
-        outcome = resident.compute(put_together(parts))
+        outcome = resident.compute(put_together(parts, scope.loads))
     except Exception as error:
         outcome = error
     with contextlib.suppress(Exception):

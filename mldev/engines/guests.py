@@ -2,7 +2,6 @@
 
 import enum
 import os
-import pickle
 import threading
 import time
 import uuid
@@ -11,8 +10,8 @@ from itertools import count
 from typing import Any, TypeAlias
 
 import attrs
-import cloudpickle
 
+from mldev.engines.pickling import Scope, dumps
 from mldev.engines.program import Program
 from mldev.engines.resident import Resident, sendable
 from mldev.graph.locks import ProcessLock
@@ -88,6 +87,7 @@ class _Room:
         self._stages: list[Future[Any]] = []
         self._lack = Readiness.LACKING
         self._lock = threading.Lock()
+        self._scope = Scope()
 
     def receive(self, visit: Visit) -> object:
         with self._lock:
@@ -105,7 +105,7 @@ class _Room:
             return Readiness.LOADING
         resident = load.result()
         if visit.job is not None:
-            return resident.compute(pickle.loads(visit.job))
+            return resident.compute(self._scope.loads(visit.job))
         return warmups[0].result() if warmups else Readiness.READY
 
     def _begin_stage(self, supply: bytes, packed: bool) -> None:
@@ -113,8 +113,8 @@ class _Room:
 
         def stage() -> object:
             if earlier:
-                return earlier[0].result().compute(pickle.loads(supply))
-            return Resident(Program(pickle.loads(supply), packed=packed))
+                return earlier[0].result().compute(self._scope.loads(supply))
+            return Resident(Program(self._scope.loads(supply), packed=packed))
 
         loader = ThreadPoolExecutor(1, "mldev-loader")
         self._stages.append(loader.submit(stage))
@@ -150,5 +150,5 @@ def receive(visit: Visit) -> bytes:
         reply = error
     if visit.lingers:
         time.sleep(_LINGER_SECONDS)
-    pickled: bytes = sendable(reply, cloudpickle.dumps)
+    pickled: bytes = sendable(reply, dumps)
     return pickled

@@ -11,12 +11,13 @@ from errno import EINVAL
 import attrs
 
 from mldev.core.job import Job
+from mldev.engines.base import ProcessDied
 from mldev.engines.channel import put_together, take_apart
-from mldev.engines.child import Child, ProcessDied
+from mldev.engines.child import Child
 from mldev.engines.outline import Outline
 from mldev.engines.patience import Patience, alarm
 from mldev.engines.program import Outcome
-from mldev.engines.resident import Image
+from mldev.engines.resident import Image, pickled_job
 from mldev.errors import StateError
 
 _log = logging.getLogger("mldev")
@@ -98,7 +99,7 @@ class Pool:
     def compute(self, job: Job, wanted: Future[None]) -> Outcome:
         """Cancelling `wanted` kills a child that hangs on the job, or in a load that it awaits."""
         wanted.add_done_callback(self._wake)
-        parts = take_apart(job)
+        parts = pickled_job(job, take_apart)
         # All children may have died while idle. If a new one does too, the job is too much for it.
         for _ in range(len(self._places) + 2):
             with self._changed:

@@ -1,6 +1,7 @@
 """The engines that compute elsewhere. A thread sees each job there and back."""
 
 import contextlib
+import pickle
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,15 +11,14 @@ from functools import partial
 from queue import Empty, Queue
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from mldev.core.job import Job
 from mldev.engines import guests
 from mldev.engines.base import ExecutorFailure, Interrupt, Order, Wait
 from mldev.engines.guests import Readiness, Supplies, Visit
+from mldev.engines.pickling import dumps
 from mldev.engines.pool import Pool
 from mldev.engines.program import Outcome, Program
-from mldev.engines.resident import Resident
+from mldev.engines.resident import Resident, pickled_job
 from mldev.engines.threads import Threads
 from mldev.errors import StateError
 
@@ -156,7 +156,7 @@ class ExecutorEngine(_RemoteEngine):
                 self._executor.submit(guests.take_notice, guests.ROSTER.notice())
 
     def _compute(self, job: Job, wanted: Future[None]) -> Outcome:
-        work = cloudpickle.dumps(job)
+        work = pickled_job(job, dumps)
         if self._awaits_warm_up:
             self._supplies, self._awaits_warm_up = (*self._supplies, work), False
             outcome: Outcome = self.load_in_workers(wanted)
@@ -199,7 +199,7 @@ class ExecutorEngine(_RemoteEngine):
             Visit(guests.ROSTER.notice(), self._serial, self._packed, supplies, **manner)
             for _ in range(copies)
         ]
-        return list(map(cloudpickle.loads, _map(self._executor, wanted, guests.receive, visits)))
+        return list(map(pickle.loads, _map(self._executor, wanted, guests.receive, visits)))
 
 
 def _map(

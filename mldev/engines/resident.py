@@ -11,15 +11,17 @@ import traceback
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
 
 from mldev.core.job import Job, Result
+from mldev.engines.pickling import Call, Pickler, dumps
 from mldev.engines.program import Outcome, Program
-from mldev.errors import MLDevError, ModelError
+from mldev.errors import ErrorCode, MLDevError, ModelError, OpError
 from mldev.graph import Graph
 
+T = TypeVar("T")
 Image: TypeAlias = bytes | mmap.mmap
 
 
@@ -72,7 +74,7 @@ def pickled(model: object, label: str) -> Image:
         cloudpickle.register_pickle_by_value(script)
     chunks: list[Any] = []
     try:
-        cloudpickle.dump(model, SimpleNamespace(write=chunks.append))
+        Pickler(SimpleNamespace(write=chunks.append)).dump(model)
     except ModelError as error:
         raise ModelError(f"cannot load {label} in another process: {error}") from error
     except Exception as error:
@@ -85,6 +87,14 @@ def pickled(model: object, label: str) -> Image:
     for piece in pieces:
         image.write(piece)
     return image
+
+
+def pickled_job(job: Job, dump: Callable[[object], T]) -> T:
+    try:
+        return dump(job)
+    except Exception as error:
+        message = f"its inputs cannot be pickled for another process ({error})"
+        raise OpError(ErrorCode.INVALID_INPUT, message) from None
 
 
 def sendable(reply: object, dump: Callable[[object], Any]) -> Any:
@@ -104,21 +114,11 @@ def _portable(error: Exception) -> object:
         note = None
     else:
         note = "In the worker:\n" + "".join(traceback.format_exception(error)).rstrip()
-    for candidate in (error, _Call(_without_init, type(error), error.args, vars(error))):
+    for candidate in (error, Call(_without_init, type(error), error.args, vars(error))):
         with contextlib.suppress(Exception):
-            if str(pickle.loads(cloudpickle.dumps(candidate))) == str(error):
-                return _Call(_noted, candidate, note)
-    return _Call(_noted, MLDevError(heading), note)
-
-
-class _Call:
-    """Unpickles as what the function returns."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+            if str(pickle.loads(dumps(candidate))) == str(error):
+                return Call(_noted, candidate, note)
+    return Call(_noted, MLDevError(heading), note)
 
 
 def _without_init(kind: type[Exception], args: Any, fields: dict[str, Any]) -> Exception:

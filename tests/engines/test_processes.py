@@ -26,7 +26,7 @@ from mldev.loaders import load_graph
 from mldev.timing import Linear
 from support import external_weights, processes, tflite
 from support.functions import codes, doubler, graph_of, ops_of, run_all, sample
-from support.processes import call_in, caller, children, item_graph, troublemaker, until
+from support.processes import call_in, caller, children, item_graph, run_script, troublemaker, until
 from support.stateful import running_total
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX signals")
@@ -559,15 +559,6 @@ def test_no_child_outlives_its_parent(killed):
         # The children and their helpers hold the other ends of these pipes while they live.
         _, errors = parent.communicate(timeout=60)
     assert b"Traceback" not in errors
-
-
-def run_script(folder, text):
-    (script := folder / "script.py").write_text(text)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(
-        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=60
-    )
-    return done.stdout, done.stderr
 
 
 ON_A_TERMINAL = """

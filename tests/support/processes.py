@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -133,3 +134,12 @@ class Picky(Exception):
 
 def throw(error):
     raise error
+
+
+def run_script(folder, text):
+    (script := folder / "script.py").write_text(text)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=60
+    )
+    return done.stdout, done.stderr

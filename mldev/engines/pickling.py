@@ -1,0 +1,99 @@
+"""Pickles for another process, in which a script's classes and functions still share its globals.
+
+cloudpickle sends those by value. Left to itself, it gives each pickle a new copy of the globals,
+and overwrites a class whenever that arrives, even in the process that defined it.
+"""
+
+import io
+import os
+import pickle
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeAlias
+
+import cloudpickle
+
+_Globals: TypeAlias = dict[str, Any]
+_SetState: TypeAlias = Callable[[Any, Any], object]
+
+_PROGRAM = uuid.uuid4().hex
+
+_scope: ContextVar["Scope | None"] = ContextVar("mldev.scope", default=None)
+_filled_by = weakref.WeakKeyDictionary[type, object]()  # A scope's mark, None, or its process.
+
+
+class Scope:
+    """One model's copy of its script's globals. Each keeps the value that it first came with."""
+
+    def __init__(self) -> None:
+        self.mark = object()
+        self.globals: dict[object, _Globals] = {}
+
+    def loads(self, data: Any, buffers: Iterable[Any] = ()) -> Any:
+        token = _scope.set(self)
+        try:
+            return pickle.loads(data, buffers=buffers)
+        finally:
+            _scope.reset(token)
+
+
+class Call:
+    """Unpickles as what the function returns."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6:  # It does not go by value.
+            return reduced
+        make, arguments, state, _, _, set_state = reduced
+        if isinstance(value, type):
+            _filled_by.setdefault(value, _process())
+            return make, arguments, state, None, None, partial(_fill_class, set_state)
+        code, fresh, *others = arguments
+        shared = Call(_globals_of, _process(), id(value.__globals__), fresh)
+        return make, (code, shared, *others), state, None, None, partial(_fill_function, set_state)
+
+
+def dumps(message: object, stays_inside: Callable[[Any], bool] | None = None) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, pickle.HIGHEST_PROTOCOL, stays_inside).dump(message)
+    return file.getvalue()
+
+
+def _process() -> tuple[str, int]:
+    return _PROGRAM, os.getpid()
+
+
+def _globals_of(process: tuple[str, int], address: int, fresh: _Globals) -> _Globals:
+    own = getattr(sys.modules.get(fresh.get("__name__", "")), "__dict__", fresh)
+    if process == _process() and id(own) == address:  # An executor's workers may be threads.
+        return own
+    scope = _scope.get()
+    return fresh if scope is None else scope.globals.setdefault((process, address), fresh)
+
+
+def _fill_function(set_state: _SetState, function: Any, state: Any) -> None:
+    _, slots = state
+    for name in slots["__globals__"].keys() & function.__globals__.keys():
+        del slots["__globals__"][name]
+    set_state(function, state)
+
+
+def _fill_class(set_state: _SetState, kind: type, state: Any) -> None:
+    """The models of a process share a class, whose methods are those of the latest to get it."""
+    scope = _scope.get()
+    mark = scope and scope.mark
+    if kind not in _filled_by or (mark is not None and _filled_by[kind] not in (_process(), mark)):
+        set_state(kind, state)
+        _filled_by[kind] = mark
