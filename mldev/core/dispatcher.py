@@ -93,7 +93,19 @@ class Dispatcher:
                 most = min(lane.first._form.chain, share)  # type: ignore[union-attr]
             self._backlog.fill_apart(run, lane, most)
             run.chained = run.size > 1
-        while run.has_deadlines:
+        if run.has_deadlines and not self._needs_second_opinion(run, lane, now):
+            self._drop_late_ops(run, lane, now)
+
+    def _needs_second_opinion(self, run: Run, lane: Lane, now: int) -> bool:
+        """One slow run alone does not fail a whole lane. This run will show if it was the rule."""
+        run_time = run.model.run_time
+        if not run_time.is_unconfirmed(now):
+            return False
+        expected = run_time.expected(run.nb_batches, run.length, now)
+        return run.times_out_within(expected) and lane.times_out_within(expected)
+
+    def _drop_late_ops(self, run: Run, lane: Lane, now: int) -> None:
+        while True:
             op = self._too_late(run, now)
             if op is None or (run.size == 1 and not self._others_wait(lane, now)):
                 return
@@ -261,8 +273,14 @@ class Dispatcher:
             run.abandoned = True
             run.model.stuck += 1
             self.news.append(run)
+            self.review_claim(run)
             if run in self._returning:
                 self._returning.remove(run)
+
+    def review_claim(self, run: Run) -> None:
+        """A call that nobody waits for does not hold up a later version of its model."""
+        if run.abandoned and run.rules is not run.model.rules:
+            self._unclaim(run, True)
 
     def _settle(self, run: Run, now: int) -> None:
         """Its modelled time is over."""
@@ -276,8 +294,10 @@ class Dispatcher:
             calls = run.nb_ops if run.chained else 1
             for _ in range(calls if self._computes else 0):
                 model.counts.add_run(run.nb_batches // calls, took // calls)
-            took = max(took - run.switch, 0) // calls
-            model.run_time.note(run.nb_batches // calls, run.length // calls, took, now)
+            # One that was given up on tells of other runs only if its ops were late from waiting.
+            if not (run.abandoned and took > run.started - run.ready):
+                took = max(took - run.switch, 0) // calls
+                model.run_time.note(run.nb_batches // calls, run.length // calls, took, now)
         if not self._computes:  # No driver has seen it.
             self._spare.push(run)
 

@@ -28,6 +28,8 @@ class Durations:
 
     def draw(self, nb_batches: int, length: int) -> int:
         """The next modelled time. Raises what a user's timing model raises."""
+        if not self.modelled:  # An op waited for a link that its model's new version does not use.
+            return 0
         if self._draw_seconds is None:
             seconds = self._mean(nb_batches)
         else:
@@ -45,11 +47,18 @@ class Durations:
             return _nanoseconds(min(self._mean(nb_batches) + self._per_unit * length, MAX_SECONDS))
         estimate, wanted = UNKNOWN, max(nb_batches, length)
         for size, took, ended in self._recent:
-            if (now - ended) // _LIFETIMES < took:
+            if _is_recent(took, ended, now):
                 # More work takes no less time, and at most proportionally more.
                 scaled = _nanoseconds(min(took / 1e9 * wanted / size, MAX_SECONDS))
                 estimate = min(max(estimate, min(took, scaled)), max(took, scaled))
         return estimate
+
+    def is_unconfirmed(self, now: int) -> bool:
+        """Whether what is expected rests on one measurement, which may be of a cold start."""
+        count = 0
+        for _, took, ended in self._recent:
+            count += _is_recent(took, ended, now)
+        return count == 1
 
     def note(self, nb_batches: int, length: int, took: int, ended: int) -> None:
         if self._mean_seconds is None:
@@ -68,6 +77,10 @@ class Durations:
         if type(seconds) is float and 0 <= seconds <= MAX_SECONDS:
             return seconds
         return as_seconds(seconds, f"{self._label} at {nb_batches} batches")
+
+
+def _is_recent(took: int, ended: int, now: int) -> bool:
+    return (now - ended) // _LIFETIMES < took
 
 
 def _nanoseconds(seconds: float) -> int:

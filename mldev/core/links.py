@@ -88,7 +88,9 @@ class Link(Line):
             runs = 1
             if model.running and (model.claims or self._engines.choose(model) is None):
                 runs = 2  # It may have to sit out the one under way.
-            left -= runs * max(model.run_time.expected(nb_batches, length, now), 0)
+            expected = model.run_time.expected(nb_batches, length, now)
+            if expected < op._timeout or not model.run_time.is_unconfirmed(now):
+                left -= runs * max(expected, 0)
         return left <= 0
 
     def _carry(self, op: Op, now: int) -> None:

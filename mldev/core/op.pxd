@@ -54,6 +54,7 @@ cdef class Line(Entry):
     cdef Op _last
     cdef void append(self, Op op) noexcept
     cdef void remove(self, Op op) noexcept
+    cdef bint times_out_within(self, long long duration) noexcept
     @cython.locals(op=Op, ops=list, index=Py_ssize_t)
     cpdef list ops(self)
 

@@ -15,6 +15,7 @@ cdef class Run(Line):
     cdef readonly bint chained, computing, lending, abandoned
     cdef long long held_since, switch, took, ready
     cdef bint claims_calls, claims_time, has_deadlines
+    cdef object rules
     cdef dict corrupted
     cdef void begin_filling(self, ScheduledModel model) noexcept
     cdef bint has_room_for(self, Op op) noexcept

@@ -26,7 +26,7 @@ class Run(Line):
         self.corrupted: dict[Op, Random] | None = None
 
     def begin_filling(self, model: ScheduledModel) -> None:
-        self.model = model
+        self.model, self.rules = model, model.rules
         self.nb_batches = self.length = self.nb_ops = 0
         self.chained = False  # Its ops run in turn, each as a run of its own.
         self.started = self.held_since = self.due = self.switch = 0

@@ -89,7 +89,7 @@ class Deployment:
         """`use` another version, which takes all the ops that the last one took."""
         rules = self.rules_for(graph, engine, settings)
         self._describe(graph, rules, settings)
-        self.driver.scheduler.change_rules(self.scheduled, rules)
+        self.driver.scheduler.change_rules(self.scheduled, rules, list(self.driver.leases))
         self.intake.follow_range(graph.batch_step)
         self.use(graph, engine)
         self.driver.publish()

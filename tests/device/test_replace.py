@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import threading
 import time
 import weakref
 from errno import ENOMEM
@@ -11,6 +12,7 @@ import mldev
 from mldev import Graph, ModelError, Op, OpError, StateError, TensorInfo, ValidationError
 from mldev.device.catalog import Catalog
 from mldev.faults import FailCall
+from mldev.timing import Linear
 from support import tflite
 from support.functions import ROW, Gate, codes, doubler, graph_of, ops_of, run_all, sample, settle
 from support.stateful import running_total
@@ -231,3 +233,44 @@ async def test_replacements_take_effect_in_the_order_of_their_calls(model):
     gate.open()
     await asyncio.gather(slow, quick)
     assert await answer(model) == 3
+
+
+@pytest.mark.mldev_virtual
+@pytest.mark.parametrize("link", ["transfer_in", "transfer_out"])
+async def test_ops_that_wait_for_a_link_go_on_when_the_new_version_has_none(device, link):
+    model = await device.deploy(times(2), merge=True, **{link: Linear(1.0)})
+    calls = asyncio.gather(*(model.infer(sample(i)) for i in range(5)))
+    await asyncio.sleep(1.5)
+    await model.replace(times(2), **{link: None})
+    assert [y[0, 0] for (y,) in await calls] == [0, 2, 4, 6, 8]
+    assert asyncio.get_running_loop().time() == 2
+
+
+@pytest.mark.parametrize("is_given_up_first", [True, False])
+def test_a_stuck_call_does_not_hold_up_the_next_version(is_given_up_first):
+    entered, go = threading.Event(), threading.Event()
+
+    def stuck(rows):
+        entered.set()
+        go.wait()
+        return rows
+
+    async def main():
+        async with mldev.Device(engines=2) as device:
+            model = await device.deploy(graph_of(stuck))
+            first = asyncio.create_task(model.infer(sample(1)))
+            await asyncio.to_thread(entered.wait)
+            if is_given_up_first:
+                first.cancel()
+            await model.replace(times(3))
+            later = asyncio.create_task(model.infer(sample(1), timeout=20))
+            if not is_given_up_first:  # A call that is still awaited may share state with it.
+                await settle()
+                assert model.stats().queued == 1
+                first.cancel()
+            return (await later)[0][0, 0], model.stats().stuck
+
+    try:
+        assert asyncio.run(main()) == (3, 1)
+    finally:
+        go.set()

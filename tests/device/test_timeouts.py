@@ -192,6 +192,32 @@ async def test_one_slow_run_cannot_stop_a_model():
     assert [code for code, time in outcomes if code and time >= 110] == []
 
 
+@pytest.mark.parametrize("options", [{}, {"merge": True}, {"transfer_in": Linear(1e-3)}])
+async def test_a_cold_start_does_not_fail_the_burst_that_follows(options):
+    async with Device() as device:
+        model = await device.deploy(sleeper([2, 0.005]), **options)
+        await call(model)
+        outcomes = await asyncio.gather(*(call(model, timeout=1) for _ in range(100)))
+    assert {code for code, _ in outcomes} == {None}
+
+
+async def test_a_second_slow_run_confirms_the_first():
+    async with Device() as device:
+        model = await device.deploy(sleeper([2]))
+        await call(model)
+        await call(model)
+        await asyncio.gather(*(call(model, timeout=1) for _ in range(100)))
+        assert model.stats().dropped == 99
+
+
+async def test_runs_that_hung_do_not_fail_the_burst_that_follows():
+    async with Device() as device:
+        model = await device.deploy(sleeper([1000, 1000, 0.005]))
+        hung = [await call(model, timeout=2) for _ in range(2)]
+        outcomes = await asyncio.gather(*(call(model, timeout=1) for _ in range(100)))
+    assert (hung, {code for code, _ in outcomes}) == ([(TIMEOUT, 2), (TIMEOUT, 4)], {None})
+
+
 async def test_a_model_that_has_grown_slower_still_answers_under_overload():
     async with Device() as device:
         model = await device.deploy(sleeper([0.01] * 20 + [0.25]))
