@@ -199,7 +199,7 @@ class Dispatcher:
         return min(effects.delay, NEVER)
 
     def computed(self, run: Run, ops: list[Op], result: Result, now: int) -> None:
-        outputs, states, marks = result
+        outputs, states, marks = list(result.outputs), result.states, result.marks
         began: int = marks[0]
         took: int = marks[-1] - began
         run.took += took

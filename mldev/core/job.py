@@ -1,6 +1,6 @@
 """What an engine is given, and what it gives back. Neither holds an op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from mldev.tensor import Array
@@ -27,7 +27,7 @@ class Job(NamedTuple):
 
 
 class Result(NamedTuple):
-    outputs: Sequence[Outputs]
+    outputs: Iterable[Outputs]
     """Those of each op."""
     states: Sequence[Any] | None
     marks: Sequence[int]

@@ -1,6 +1,6 @@
 """Computes a job: joins its ops' inputs, calls the graph, and hands each op its outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any, TypeAlias
 
@@ -36,9 +36,8 @@ class Program:
         marks = [now()]
         try:
             if job.merged:
-                outputs, states = self._share_out(job, self._call(job))
-                return Result(outputs, states, (marks[0], now()))
-            outputs = []
+                return Result(*self._share_out(job, self._call(job)), (marks[0], now()))
+            outputs: list[Outputs] = []
             for inputs, nb_batches in zip(job.inputs, job.batches, strict=True):
                 lone = Job((inputs,), job.shapes, (nb_batches,), nb_batches, None, True)
                 outputs += self._share_out(lone, self._call(lone))[0]
@@ -69,7 +68,7 @@ class Program:
             return graph.run(inputs, groups)
         return graph.state.step(inputs, groups, job.states)
 
-    def _share_out(self, job: Job, returned: Any) -> tuple[list[Outputs], Any]:
+    def _share_out(self, job: Job, returned: Any) -> tuple[Iterable[Outputs], Any]:
         """Each op's outputs, and their new states."""
         outputs, states = (returned, None) if job.states is None else returned
         batches, groups = job.batches, job.nb_batches // self._step
@@ -82,9 +81,23 @@ class Program:
         if len(outputs) == outputs[0].ndim == 1 and outputs[0].dtype == object:
             rows = _rows(outputs[0], batches)
             return rows.tolist() if isinstance(rows, np.ndarray) else list(map(list, rows)), states
-        parts = map(_cut, outputs, repeat(batches))
+        return _Shares([_cut(whole, batches) for whole in outputs]), states
+
+
+class _Shares:
+    """Each op's outputs, from each output's parts.
+
+    The views are made by whoever reads them: many small objects are slow to reach another core.
+    """
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: list[Array | list[Array]]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[Outputs]:
         # To ask an array for a row past its last costs as much as six rows.
-        return list(islice(zip(*parts), len(batches))), states  # noqa: B905
+        return islice(zip(*self._parts), len(self._parts[0]))  # noqa: B905
 
 
 def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:
@@ -131,7 +144,7 @@ def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
     return [whole[start:end] for start, end in pairwise(edges)]
 
 
-def _cut(whole: Array, batches: Sequence[int]) -> Iterable[Array]:
+def _cut(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
     rows = _rows(whole, batches)
     largest = rows[0].nbytes if isinstance(rows, np.ndarray) else max(one.nbytes for one in rows)
     # A view keeps the whole alive, and with it the objects of all the other ops.
