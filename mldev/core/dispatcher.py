@@ -279,7 +279,7 @@ class Dispatcher:
 
     def review_claim(self, run: Run) -> None:
         """A call that nobody waits for does not hold up a later version of its model."""
-        if run.abandoned and run.rules is not run.model.rules:
+        if run.abandoned and run.rules.generation != run.model.rules.generation:
             self._unclaim(run, True)
 
     def _settle(self, run: Run, now: int) -> None:

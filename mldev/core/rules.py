@@ -25,3 +25,5 @@ class Rules:
     """Only one of its runs can be computed at a time."""
     chains: bool = False
     """Ops that cannot merge take steady times, so an engine may take several, to run in turn."""
+    generation: int = 0
+    """It rises with each new version that does not call the same function as the last."""

@@ -87,7 +87,9 @@ class Deployment:
 
     def adopt(self, graph: Graph, engine: Engine, settings: LoadSettings) -> None:
         """`use` another version, which takes all the ops that the last one took."""
-        rules = self.rules_for(graph, engine, settings)
+        is_same = graph.function is not None and graph.function == self.graph.function
+        generation = self.scheduled.rules.generation + (not is_same)
+        rules = attrs.evolve(self.rules_for(graph, engine, settings), generation=generation)
         self._describe(graph, rules, settings)
         self.driver.scheduler.change_rules(self.scheduled, rules, list(self.driver.leases))
         self.intake.follow_range(graph.batch_step)

@@ -7,7 +7,6 @@ and overwrites a class whenever that arrives, even in the process that defined i
 import io
 import os
 import pickle
-import sys
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,6 +22,7 @@ _SetState: TypeAlias = Callable[[Any, Any], object]
 _PROGRAM = uuid.uuid4().hex
 
 _scope: ContextVar["Scope | None"] = ContextVar("mldev.scope", default=None)
+_modules: dict[int, _Globals] = {}  # Those that were sent. Kept, so that no address is used again.
 _filled_by = weakref.WeakKeyDictionary[type, object]()  # A scope's mark, None, or its process.
 
 
@@ -52,6 +52,12 @@ class Call:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For inputs and outputs. A lambda or a closure among them brings its own values along."""
+
+    def shares_globals(self, function: Any) -> bool:
+        place = function.__qualname__.rpartition(".")[0]
+        return function.__name__ != "<lambda>" and not place.endswith("<locals>")
+
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:  # It does not go by value.
@@ -60,9 +66,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             _filled_by.setdefault(value, _process())
             return make, arguments, state, None, None, partial(_fill_class, set_state)
+        if "__spec__" not in value.__globals__ or not self.shares_globals(value):
+            return reduced
+        _modules[address := id(value.__globals__)] = value.__globals__
         code, fresh, *others = arguments
-        shared = Call(_globals_of, _process(), id(value.__globals__), fresh)
+        shared = Call(_globals_of, _process(), address, fresh)
         return make, (code, shared, *others), state, None, None, partial(_fill_function, set_state)
+
+
+class ModelPickler(Pickler):
+    def shares_globals(self, function: Any) -> bool:
+        return True
 
 
 def dumps(message: object, stays_inside: Callable[[Any], bool] | None = None) -> bytes:
@@ -76,9 +90,8 @@ def _process() -> tuple[str, int]:
 
 
 def _globals_of(process: tuple[str, int], address: int, fresh: _Globals) -> _Globals:
-    own = getattr(sys.modules.get(fresh.get("__name__", "")), "__dict__", fresh)
-    if process == _process() and id(own) == address:  # An executor's workers may be threads.
-        return own
+    if process == _process():  # An executor's workers may be threads.
+        return _modules[address]
     scope = _scope.get()
     return fresh if scope is None else scope.globals.setdefault((process, address), fresh)
 

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 import cloudpickle
 
 from mldev.core.job import Job, Result
-from mldev.engines.pickling import Call, Pickler, dumps
+from mldev.engines.pickling import Call, ModelPickler, dumps
 from mldev.engines.program import Outcome, Program
 from mldev.errors import ErrorCode, MLDevError, ModelError, OpError
 from mldev.graph import Graph
@@ -74,7 +74,7 @@ def pickled(model: object, label: str) -> Image:
         cloudpickle.register_pickle_by_value(script)
     chunks: list[Any] = []
     try:
-        Pickler(SimpleNamespace(write=chunks.append)).dump(model)
+        ModelPickler(SimpleNamespace(write=chunks.append)).dump(model)
     except ModelError as error:
         raise ModelError(f"cannot load {label} in another process: {error}") from error
     except Exception as error:

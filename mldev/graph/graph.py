@@ -83,6 +83,8 @@ class Graph:
     costs: tuple[Cost, ...] | None = None
     """One for each workload, or None if any is unknown."""
     weights: tuple[Array, ...] = ()
+    function: Callable[..., Any] | None = attrs.field(default=None, repr=False)
+    """That which `from_function` was given."""
     _rebuild: Callable[[Sequence[Array]], "Graph"] | None = None
     _lower: Callable[[Sequence[Array], int, Any], NativeCall] | None = None
     _recipe: Callable[[bool], "Graph"]
@@ -284,6 +286,7 @@ def _function_graph(
         concurrent=function.concurrent,
         independent_rows=False,
         batched=batched,
+        function=function.call,
         recipe=functools.partial(
             _function_graph, function, inputs, outputs, blocking, name, version
         ),

@@ -262,6 +262,11 @@ def test_a_stuck_call_does_not_hold_up_the_next_version(is_given_up_first):
             await asyncio.to_thread(entered.wait)
             if is_given_up_first:
                 first.cancel()
+            await model.replace(graph_of(stuck))
+            same = asyncio.create_task(model.infer(sample(1)))
+            await settle()
+            assert model.stats().queued == 1  # The function's calls never overlap.
+            same.cancel()
             await model.replace(times(3))
             later = asyncio.create_task(model.infer(sample(1), timeout=20))
             if not is_given_up_first:  # A call that is still awaited may share state with it.

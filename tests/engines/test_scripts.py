@@ -64,3 +64,22 @@ if __name__ == "__main__":
 def test_results_are_those_of_a_thread_and_the_scripts_classes_stay_whole(tmp_path, executor):
     printed, errors = run_script(tmp_path, SCRIPT.replace("EXECUTOR", executor))
     assert printed == "[False, True, False, True] [11, 21, 11, 21] 15\nTrue True\n", errors
+
+
+CLOSURES = """
+import asyncio, mldev
+
+call = mldev.batch(lambda functions: [each() for each in functions], executor="process")
+
+async def main():
+    global number
+    for number in range(12):
+        print(await call(lambda: number), await call(eval("lambda: k", {"k": number})))
+
+asyncio.run(main())
+"""
+
+
+def test_a_lambda_among_the_items_brings_its_present_values(tmp_path):
+    printed, errors = run_script(tmp_path, CLOSURES)
+    assert printed == "".join(f"{number} {number}\n" for number in range(12)), errors
