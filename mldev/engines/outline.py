@@ -11,7 +11,7 @@ from mldev.engines.resident import image_of
 from mldev.graph import Graph
 from mldev.tensor import Array
 
-_CODE = ("network", "run", "state")  # And the private fields.
+_CODE = ("network", "run", "function", "state")  # And the private fields.
 
 
 @attrs.frozen(eq=False)
