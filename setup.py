@@ -17,6 +17,7 @@ DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # Annotations are for mypy. The .pxd files give the C types.
     "infer_types": True,
+    "binding": False,  # The interpreter calls built-in methods more quickly than Cython's own.
     "initializedcheck": False,
     "auto_pickle": False,
 }

@@ -20,16 +20,16 @@ class Tally:
 
     @contextlib.contextmanager
     def counting(self, model: Model) -> Iterator[None]:
-        with self._lock:
+        with self._lock.current:
             self.models += (model,)
         try:
             yield
         finally:
-            with self._lock:
+            with self._lock.current:
                 self.models = tuple(each for each in self.models if each is not model)
                 last = attrs.evolve(model.stats(), waiting=0, queued=0, running=0, stuck=0)
                 self._past = combined([self._past, last])
 
     def stats(self) -> ModelStats:
-        with self._lock:
+        with self._lock.current:
             return combined([self._past, *(model.stats() for model in self.models)])

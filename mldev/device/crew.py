@@ -25,14 +25,14 @@ class Crew:
         self.workers: list[asyncio.Task[None]] = []
         self._loop, self._start_worker, self._crash = loop, start_worker, crash
         self._idle: list[asyncio.Future[None]] = []
-        self._waking = 0
+        self.waking = 0
         self._active = True
         self.wake(1)
 
     def wake(self, wanted: int) -> None:
         """See to it that so many workers are on their way."""
-        while self._waking < wanted:
-            self._waking += 1
+        while self.waking < wanted:
+            self.waking += 1
             if not self._idle:
                 self.workers.append(self._start_worker(self))
                 self.workers[-1].add_done_callback(self._note_end)
@@ -46,7 +46,7 @@ class Crew:
 
     def note_awake(self) -> None:
         """A worker says so when it starts, and after each rest."""
-        self._waking -= 1
+        self.waking -= 1
 
     def dismiss(self) -> None:
         self._active = False

@@ -29,5 +29,6 @@ cdef class Driver:
     cpdef publish(self)
     @cython.locals(work=object)
     cpdef object pop(self)
+    cpdef bint may_compute_next_turn(self)
     cpdef bint accepts_ops(self)
     cpdef cancel_call(self, Op op)

@@ -39,7 +39,7 @@ class Roster:
         self._lock = ProcessLock()
 
     def enrol(self) -> int:
-        with self._lock:
+        with self._lock.current:
             self._in_use.add(serial := next(self._serials))
         return serial
 
@@ -47,7 +47,7 @@ class Roster:
         self._in_use.discard(serial)
 
     def notice(self) -> Notice:
-        with self._lock:
+        with self._lock.current:
             return Notice((self._name, os.getpid()), next(self._serials), frozenset(self._in_use))
 
 

@@ -26,6 +26,7 @@ class Program:
     def __init__(self, graph: Graph, *, packed: bool) -> None:
         self.graph = graph
         self._step = graph.batch_step
+        self._has_unchecked_rows = graph.backend != "function"
         self._input_infos = graph.input_infos + graph.optional_infos
         self._packings = (
             (Packing(graph.input_infos), Packing(graph.output_infos)) if packed else None
@@ -74,14 +75,14 @@ class Program:
         batches, groups = job.batches, job.nb_batches // self._step
         if self._packings is not None:
             outputs = [_pack(self._packings[1], outputs, groups)]
-        elif len(batches) > 1:
+        elif len(batches) > 1 and self._has_unchecked_rows:
             self.graph.check_rows(outputs, groups)
         if len(batches) == 1:
             return [tuple(outputs)], states
         if len(outputs) == outputs[0].ndim == 1 and outputs[0].dtype == object:
             rows = _rows(outputs[0], batches)
             return rows.tolist() if isinstance(rows, np.ndarray) else list(map(list, rows)), states
-        return _Shares([_cut(whole, batches) for whole in outputs]), states
+        return _Shares(list(map(_cut, outputs, repeat(batches)))), states
 
 
 class _Shares:
@@ -108,12 +109,13 @@ def _pack(packing: Packing, outputs: Sequence[Array], groups: int) -> Array:
     return packing.pack(outputs, groups)
 
 
-def _join_bytes(pieces: Sequence[Any]) -> Any:
+def _join_bytes(pieces: Sequence[Any]) -> bytes | memoryview:
+    """Read-only."""
     if len(pieces) == 1:
-        return pieces[0]
+        return memoryview(pieces[0]).toreadonly()
     if len(pieces[0]) < LARGE_BYTES:
         return b"".join(pieces)
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data.toreadonly()
 
 
 def _join(
@@ -131,7 +133,7 @@ def _join(
         array = np.fromiter(chain.from_iterable(pieces), object).reshape(shape)
         array.flags.writeable = False
         return array
-    return np.ndarray(shape, dtype, memoryview(_join_bytes(pieces)).toreadonly())
+    return np.ndarray(shape, dtype, _join_bytes(pieces))
 
 
 def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
@@ -146,7 +148,8 @@ def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
 
 def _cut(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
     rows = _rows(whole, batches)
-    largest = rows[0].nbytes if isinstance(rows, np.ndarray) else max(one.nbytes for one in rows)
+    is_list = isinstance(rows, list)
+    largest = max(one.nbytes for one in rows) if is_list else whole.nbytes // len(rows)
     # A view keeps the whole alive, and with it the objects of all the other ops.
     if largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject:
         return [part.copy() for part in rows]

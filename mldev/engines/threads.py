@@ -29,6 +29,10 @@ class Threads:
         self._wary_calls = 0
 
     @property
+    def any_started(self) -> bool:
+        return bool(self._threads)
+
+    @property
     def at_work(self) -> int:
         return len(self._threads) - len(self._idle)
 

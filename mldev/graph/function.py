@@ -52,7 +52,7 @@ class Function:
             return collect(function(*inputs), groups)
 
         def run_alone(inputs: Sequence[Array], groups: int) -> Sequence[Array]:
-            with self._thread_lock:
+            with self._thread_lock.current:
                 return collect(function(*inputs), groups)
 
         async def run_async(inputs: Sequence[Array], groups: int) -> Sequence[Array]:

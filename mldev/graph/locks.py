@@ -7,21 +7,15 @@ from typing import Any
 
 
 class ProcessLock:
-    """Keeps the threads of one process apart. A forked child, or a pickled copy, finds it free.
+    """Keeps the threads of one process apart, in `with lock.current:`.
 
-    A plain lock would stay held for ever in a child that was forked during a call.
+    A forked child, or a pickled copy, finds it free. A plain lock would stay held for ever in a
+    child that was forked during a call.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.current = threading.Lock()
         _LOCKS.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        if self._lock.locked():  # It is not, in a child that its own holder forked.
-            self._lock.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
@@ -29,7 +23,7 @@ class ProcessLock:
     @staticmethod
     def _free_all() -> None:
         for lock in _LOCKS:
-            lock._lock = threading.Lock()
+            lock.current = threading.Lock()
 
 
 _LOCKS = weakref.WeakSet[ProcessLock]()

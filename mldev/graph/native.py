@@ -35,15 +35,14 @@ class NativeRunner:
         self._network = network
         self._plan = Plan(network)
         self._input_shapes = [network.tensors[index].shape for index in network.inputs]
-        # A user's code may keep state or a buffer, so only one thread at a time enters it.
-        self._guard = ProcessLock() if self.has_user_code else contextlib.nullcontext()
+        self._lock = ProcessLock()
 
     def run(self, inputs: Sequence[Array], groups: int) -> list[Array]:
-        with self._guard:
+        with self._guard():
             return [_join(output) for output in self._plan.run(self._split(inputs, groups))]
 
     def trace(self, inputs: Sequence[Array], groups: int) -> list[TraceRecord]:
-        with self._guard:
+        with self._guard():
             values = iter(self._traced_plan.run(self._split(inputs, groups)))
         return [
             TraceRecord(
@@ -56,6 +55,10 @@ class NativeRunner:
             for workload in self._network.workloads
             for slot, index in enumerate(workload.outputs)
         ]
+
+    def _guard(self) -> contextlib.AbstractContextManager[object]:
+        """A user's code may keep state or a buffer, so only one thread at a time enters it."""
+        return self._lock.current if self.has_user_code else contextlib.nullcontext()
 
     def _split(self, inputs: Sequence[Array], groups: int) -> list[Array]:
         shapes = self._input_shapes

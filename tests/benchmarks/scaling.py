@@ -217,7 +217,6 @@ async def stalls(path):
         return last
 
     async with mldev.Device(engines=2) as device:
-        await device.poll()  # The first start imports anyio's backend, which is no part of a load.
         model, loading = await longest_stall(device.deploy(path))
         outputs, running = await longest_stall(run(device.queue_pairs[0], model))
     expected.check(0, outputs)

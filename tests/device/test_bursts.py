@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 import anyio
 import numpy as np
@@ -82,6 +84,54 @@ async def test_a_cancelled_scope_moves_no_op(qp, model):
             scope.cancel()
             await call()
         assert (scope.cancelled_caught, qp.in_flight) == (True, 1)
+
+
+WITHOUT_ANYIO = """
+import asyncio, sys, numpy, mldev
+
+async def main():
+    info = [mldev.TensorInfo((1, 2))]
+    async with mldev.Device() as device:
+        model = await device.deploy(mldev.Graph.from_function(numpy.negative, info, info))
+        await device.queue_pairs[0].enqueue_burst([mldev.Op(model, numpy.ones((1, 2), "f"))])
+        await device.queue_pairs[0].dequeue_burst(1)
+
+asyncio.run(main())
+sys.exit("anyio" in sys.modules)
+"""
+
+
+def test_a_program_without_cancel_scopes_does_not_load_anyio():
+    subprocess.run([sys.executable, "-c", WITHOUT_ANYIO], check=True)
+
+
+def test_an_inline_burst_takes_the_real_loop_one_turn():
+    async def main():
+        async with Device() as device:
+            model, qp = await device.deploy(doubler(blocking=False)), device.queue_pairs[0]
+            await run_all(qp, ops_of(model, [0]))
+            loop, turns = asyncio.get_running_loop(), []
+            loop.call_soon(loop.call_soon, turns.append, "second")
+            await qp.enqueue_burst(ops_of(model, [1]))
+            assert (users(await qp.dequeue_burst(1)), turns) == ([1], [])
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_dequeue_that_is_cancelled_in_its_first_turns_lost_nothing(device, qp, turns):
+    qp.enqueue_burst_nowait(ops_of(await device.deploy(doubler(blocking=False)), [7]))
+
+    def cancel_after(turns):
+        loop.call_soon(cancel_after, turns - 1) if turns else task.cancel()
+
+    loop, task, done = asyncio.get_running_loop(), asyncio.current_task(), []
+    cancel_after(turns)
+    with pytest.raises(asyncio.CancelledError):  # noqa: PT012
+        done = await qp.dequeue_burst(4)
+        await asyncio.Event().wait()
+    task.uncancel()
+    assert users(done or await qp.dequeue_burst(4)) == [7]
 
 
 @pytest.mark.parametrize("turns", range(6))
