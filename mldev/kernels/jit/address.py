@@ -23,6 +23,14 @@ class Address:
     def of(cls, number: Value) -> "Address":
         return cls(writer.builder().inttoptr(number.code, _POINTER))
 
+    @classmethod
+    def on_stack(cls, size: int) -> "Address":
+        """The start of so many bytes, which last until the function returns."""
+        with writer.builder().goto_entry_block():
+            room = writer.builder().alloca(_BYTE, size)
+        room.align, room.type = 64, _POINTER
+        return cls(room)
+
     def __add__(self, offset: Value | int) -> "Address":
         index = offset if isinstance(offset, Value) else Value.of(offset)
         return Address(writer.builder().gep(self.code, [index.code], source_etype=_BYTE))

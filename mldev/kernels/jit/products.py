@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
@@ -19,6 +19,8 @@ _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmadd
 # By the steps taken at once. More rows in a tile are no quicker, and take longer to compile.
 _MOST_ROWS = {1: 6, 2: 4}
 _PANEL_ROWS = 60  # Tiles of every height fill it.
+# A formula of more steps is not repeated for each row of a tile, which would be slow to compile.
+_LONGEST_UNROLLED = 12
 
 NARROWEST_BLOCK = 4
 """The channels in the smallest register."""
@@ -47,6 +49,10 @@ class _Panel(NamedTuple):
 
     first: Value
     size: Value
+
+
+_Rows: TypeAlias = Iterator[tuple[Value, Value]]
+"""Each row that the code has to finish, and its sums."""
 
 
 @attrs.frozen
@@ -117,14 +123,35 @@ class Products(Kernel):
                 for column, dtype in zip(columns, self.dtypes("operand"), strict=True)
             )
             finish = self._finisher(arguments.formula, constants)
-            for first, height in self._tiles(panel):
-                pixels = source.along("row", first, height)
-                all_sums = self.sums(steps, pixels, weights, start)
+            rows = self._rows(panel, steps, source, weights, start)
+            if len(self.formula) > _LONGEST_UNROLLED:
+                rows = self._in_one_loop(rows, panel)
+            for row, sums in rows:
                 if self.has_excess:
-                    excesses = (one.load(np.int32) for one in excess.along("row", first, height))
-                    all_sums = list(map(operator.sub, all_sums, excesses))
-                for place, sums in zip(target.along("row", first, height), all_sums, strict=True):
-                    place.address.store(finish(sums).pick(np.argsort(self.order).tolist()))
+                    sums = sums - excess.at(row=row).load(np.int32)
+                result = finish(sums).pick(np.argsort(self.order).tolist())
+                target.at(row=row).address.store(result)
+
+    def _rows(
+        self, panel: _Panel, steps: Value, source: Cursor, weights: Cursor, start: Value
+    ) -> _Rows:
+        """In a loop over whole tiles, and then in one over single rows."""
+        done = Variable(Value.of(0))
+        for height in dict.fromkeys([self.height, 1]):
+            with loop(panel.size - (height - 1), height, start=done.value) as row:
+                first = panel.first + row
+                tile = self.sums(steps, source.along("row", first, height), weights, start)
+                yield from ((first + index, sums) for index, sums in enumerate(tile))
+                done.value = row + height
+
+    def _in_one_loop(self, rows: _Rows, panel: _Panel) -> _Rows:
+        """The same rows, after their sums have waited on the stack."""
+        size = self.width * self.multiplier.sums.itemsize
+        held = Address.on_stack(_PANEL_ROWS * size)
+        for row, sums in rows:
+            (held + (row - panel.first) * size).store(sums)
+        with loop(panel.size) as row:
+            yield panel.first + row, (held + row * size).load(self.multiplier.sums, self.width)
 
     def _finisher(self, formula: Evaluator, constants: Sequence[Value]) -> Callable[[Value], Value]:
         """The formula for one block. It takes a wide one in pieces, which fit the registers."""
@@ -135,14 +162,6 @@ class Products(Kernel):
             for i in range(count)
         ]
         return lambda sums: join(list(map(operator.call, pieces, sums.cut(count))))
-
-    def _tiles(self, panel: _Panel) -> Iterator[tuple[Value, int]]:
-        """The first row and the height in each loop: over whole tiles, and then single rows."""
-        done = Variable(Value.of(0))
-        for height in dict.fromkeys([self.height, 1]):
-            with loop(panel.size - (height - 1), height, start=done.value) as row:
-                yield panel.first + row, height
-                done.value = row + height
 
     def sums(
         self, steps: Value, pixels: Sequence[Cursor], weights: Cursor, start: Value
