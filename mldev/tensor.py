@@ -1,5 +1,6 @@
 """The static description of a tensor."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -33,6 +34,11 @@ def as_dtype(spec: DTypeLike) -> np.dtype[Any]:
     return dtype
 
 
+@functools.lru_cache(64)  # NumPy spells it out anew each time.
+def type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
 def _as_shape(shape: Iterable[int | None]) -> tuple[int, ...]:
     try:
         dims: tuple[Any, ...] = tuple(None if dim is None else operator.index(dim) for dim in shape)
@@ -40,7 +46,7 @@ def _as_shape(shape: Iterable[int | None]) -> tuple[int, ...]:
         raise ValidationError(f"shape: expected whole numbers or None, got {shape!r}") from error
     if len(dims) > MAX_RANK:
         raise ValidationError(f"shape: rank {len(dims)} is above the limit of {MAX_RANK}")
-    if any(dim is not None and dim < 0 for dim in dims):
+    if min(filter(None, dims), default=0) < 0:
         raise ValidationError(f"shape: {dims} has a negative size; write None for a free axis")
     return dims
 
@@ -61,7 +67,7 @@ def _as_scales(scale: float | Iterable[float] | None) -> tuple[float, ...]:
 def _as_zero_points(zero_point: Any, dtype: np.dtype[Any], nb_scales: int) -> tuple[int, ...]:
     """One zero point, or else one for each scale if they differ."""
     is_one = not isinstance(zero_point, list | tuple | np.ndarray)
-    values = [zero_point] if is_one else np.ravel(zero_point).tolist()
+    values = [zero_point] if is_one else np.asarray(zero_point).ravel().tolist()
     if len(values) not in (1, nb_scales or 1):
         raise ValidationError(f"zero_point: expected one, or one for each scale, got {len(values)}")
     for value in values:
@@ -138,7 +144,7 @@ class TensorInfo:
     @property
     def nb_elements(self) -> int:
         """The element count, in which a free axis counts as 1."""
-        return math.prod(dim for dim in self.shape if dim is not None)
+        return 0 if 0 in self.shape else math.prod(filter(None, self.shape))
 
     @property
     def size(self) -> int:
@@ -152,6 +158,12 @@ class TensorInfo:
 
     def replace(self, **changes: Any) -> "TensorInfo":
         """A copy with some of the constructor's arguments changed."""
+        if len(self.scales) <= 1 and changes.keys() <= {"shape", "name"}:
+            # A load makes many such copies, and their quantization needs no second check.
+            shape, copy = _as_shape(changes.get("shape", self.shape)), object.__new__(TensorInfo)
+            kept = self.dtype, self.scales, self.zero_point, self.quantized_dimension
+            copy.__attrs_init__(shape, *kept, changes.get("name", self.name), self.zero_points)
+            return copy
         fields: dict[str, Any] = {
             "shape": self.shape,
             "dtype": self.dtype,

@@ -8,7 +8,7 @@ import numpy as np
 
 from mldev.descriptors.base import Cost, Kernel, QueueDescriptor, WorkloadInfo
 from mldev.kernels.jit.lazy import executable_type
-from mldev.tensor import Array, TensorInfo
+from mldev.tensor import Array, TensorInfo, type_name
 
 Count: TypeAlias = int | range
 """An exact number, or the numbers allowed."""
@@ -135,8 +135,8 @@ class BuiltinQueueDescriptor(QueueDescriptor):
 
     def validate_data_types(self, tensor: TensorInfo, allowed: Collection[Any], role: str) -> None:
         """`allowed` holds dtypes or their names."""
-        names = [name if isinstance(name, str) else np.dtype(name).name for name in allowed]
-        if tensor.dtype.name not in names:
+        names = [name if isinstance(name, str) else type_name(np.dtype(name)) for name in allowed]
+        if type_name(tensor.dtype) not in names:
             self.refuse(f"{role}: expected type {' or '.join(names)}, got {tensor.dtype}")
 
     def validate_data_types_match(

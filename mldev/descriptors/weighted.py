@@ -11,7 +11,7 @@ from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
 from mldev.kernels.jit.view import View
 from mldev.kernels.weighted import Formats, Rounding, Values
-from mldev.tensor import TensorInfo
+from mldev.tensor import TensorInfo, type_name
 
 LAYER_TYPES = ("float32", "int8", "uint8", "int16")
 
@@ -84,7 +84,7 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
         if self.rounding not in (None, *get_args(Rounding)):
             self.refuse(f"rounding: expected one of {get_args(Rounding)}, got {self.rounding!r}")
         data, weights, *biases = info.input_infos
-        self.validate_data_types(weights, _WEIGHT_TYPES[data.dtype.name], "weights")
+        self.validate_data_types(weights, _WEIGHT_TYPES[type_name(data.dtype)], "weights")
         if data.dtype.kind != "f":
             self.validate_per_tensor_quantization(data, "input")
             self.validate_per_tensor_quantization(info.output_infos[0], "output")
@@ -92,7 +92,7 @@ class WeightedQueueDescriptor(LayerQueueDescriptor):
             self._validate_weight_quantization(data, weights)
         channels = weights.shape[self.channel_axis(weights)]
         for bias in biases:
-            self.validate_data_types(bias, _BIAS_TYPES[data.dtype.name], "bias")
+            self.validate_data_types(bias, _BIAS_TYPES[type_name(data.dtype)], "bias")
             if bias.nb_elements != channels:
                 self.refuse(f"bias: expected {channels} values, got shape {bias.shape}")
             if bias.zero_point:

@@ -21,11 +21,11 @@ def as_pair(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _is_whole(value: object, shape: tuple[int, ...], least: int) -> bool:
-    items = np.array(value, object)
-    return items.shape == shape and all(
-        isinstance(item, int | np.integer) and item >= least for item in items.flat
-    )
+def _is_whole_pair(value: object, least: int) -> bool:
+    match value.tolist() if isinstance(value, np.ndarray) else value:
+        case [int() | np.integer() as first, int() | np.integer() as second]:
+            return bool(first >= least and second >= least)
+    return False
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
@@ -36,13 +36,13 @@ class WindowQueueDescriptor(LayerQueueDescriptor):
     padding: Literal["same", "valid"] | tuple[Pair, Pair] = "valid"
 
     def validate_pair(self, name: str, pair: object) -> None:
-        if not _is_whole(pair, (2,), 1):
+        if not _is_whole_pair(pair, 1):
             self.refuse(f"{name}: expected two whole numbers above 0, got {pair!r}")
 
     def paddings(self) -> tuple[Padding, Padding]:
-        if not isinstance(self.padding, str) and _is_whole(self.padding, (2, 2), 0):
-            (top, bottom), (left, right) = self.padding
-            return (top, bottom), (left, right)
+        match self.padding.tolist() if isinstance(self.padding, np.ndarray) else self.padding:
+            case [down, across] if _is_whole_pair(down, 0) and _is_whole_pair(across, 0):
+                return (down[0], down[1]), (across[0], across[1])
         if not isinstance(self.padding, str) or self.padding not in ("same", "valid"):
             self.refuse(
                 "padding: expected 'same', 'valid' or ((top, bottom), (left, right)), "

@@ -19,6 +19,6 @@ def check_limit(what: str, count: int, limit: int) -> None:
 
 def check_tensor_size(tensor: TensorInfo) -> None:
     # An empty axis counts as 1: kernels still build tables for the other axes.
-    size = math.prod(dim or 1 for dim in tensor.shape) * tensor.dtype.itemsize
+    size = math.prod(filter(None, tensor.shape)) * tensor.dtype.itemsize
     if size > MAX_TENSOR_BYTES:
         check_limit(f"bytes in tensor {tensor.name!r} ({tensor})", size, MAX_TENSOR_BYTES)

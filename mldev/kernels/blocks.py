@@ -63,9 +63,12 @@ def framed(
     x: View, margins: Margins, value: float, convert: Function | None = None, *others: Any
 ) -> View:
     """A packed view of the elementwise `convert(x, *others)`, padded with `value`."""
+    has_frame = any(map(any, margins))
     if convert is None:
-        is_ready = x.is_packed and not any(map(any, margins))
+        is_ready = x.is_packed and not has_frame
         return x if is_ready else cast(View, pad(cast(Array, x), margins, value))
+    if not has_frame:
+        return x.stretch.map(convert, [x, *others])
     dtype = Recording(convert, [one.dtype for one in (x, *others)]).dtype
     result = x.stretch.empty((1, *grown(x.shape[1:], margins)), dtype)
     x.stretch.map(convert, [x, *others], cast(View, _frame(cast(Array, result), margins, value)))

@@ -2,8 +2,8 @@
 
 import time
 
-_TURN_SECONDS = 0.002
-_WAKING_SECONDS = 50e-6
+_TURN_SECONDS = 0.004
+_WAKING_SECONDS = 10e-6  # Linux adds 50 µs to any sleep.
 
 _last_offer = 0.0
 

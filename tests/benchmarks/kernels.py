@@ -5,7 +5,6 @@ mldev's time is the whole of `qp.map` with default settings. LiteRT's is `invoke
 """
 
 import asyncio
-import multiprocessing
 import statistics
 import sys
 import time
@@ -190,11 +189,12 @@ def main():
     for name in (*TINY, LARGE):
         print(f"  {name:34} {asyncio.run(gain_from_two_engines(paths[name])):.2f}x")
 
-    print("\nIn a fresh process: the first load, the next, and the peak with 32 merged samples")
+    print("\nThe median of fresh processes: first load, next load, and peak with 32 merged samples")
     for name in (*TINY, LARGE):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            first, second, peak = fresh.submit(measure_footprint, paths[name]).result()
-        print(f"  {name:34} {first:5.2f} s {second:5.2f} s {peak / 1e6:5.0f} MB")
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            footprints = list(fresh.map(measure_footprint, [paths[name]] * 5))
+        first, second, peak = np.median(footprints, axis=0)
+        print(f"  {name:34} {first:5.3f} s {second:5.3f} s {peak / 1e6:5.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Collects the calls that a run of layers comes to."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +22,11 @@ _Columns = tuple[Axis, ...]
 _FEWEST_LANES = 4
 _SPREAD_BYTES = 4 << 10
 
+_joint_shape = functools.lru_cache(256)(np.broadcast_shapes)
+
 
 class StretchBuilder:
-    """The `Stretch` that keeps a checked call for each computation."""
+    """The `Stretch` that keeps a call for each computation."""
 
     def __init__(self) -> None:
         self.cpu = cpu.host()
@@ -44,7 +47,7 @@ class StretchBuilder:
 
     def _broadcast(self, operands: Sequence[Any], shape: Sequence[int] = (1,)) -> list[View]:
         """Views and arrays as views of one shape. Arrays line up with their last axes."""
-        shape = np.broadcast_shapes(shape, *[operand.shape for operand in operands])
+        shape = _joint_shape(tuple(shape), *[operand.shape for operand in operands])
         return [
             self.view(
                 one if isinstance(one, View) or one.ndim == len(shape) else one[np.newaxis]

@@ -2,7 +2,7 @@
 
 A kernel names the axes that it loops over, and lists which of them each operand has. It finds an
 element only by its position on those axes. So if every position lies within the operand's buffer,
-which `KernelCall` checks, then no shape, stride or table can lead a kernel out of its memory.
+which each record checks, then no shape, stride or table can lead a kernel out of its memory.
 """
 
 import sys
@@ -72,7 +72,7 @@ class Kernel:
 
 
 class KernelCall:
-    """A kernel with operands that it cannot overrun. The samples multiply the axis `per_sample`."""
+    """A kernel and its operands. The samples multiply the axis `per_sample`."""
 
     def __init__(
         self, kernel: Kernel, operands: Sequence[Operand], per_sample: str, recording: Recording
@@ -81,13 +81,15 @@ class KernelCall:
         self.tables = [Buffer(table.nbytes, table) for table in recording.tables]
         self.per_sample, self.recording = per_sample, recording
         self._lengths: dict[str, int] = {}
-        self._strides = [
-            self._check_reach(operand, layout)
-            for operand, layout in zip(operands, kernel.layouts(), strict=True)
-        ]
+
+    def _check(self) -> list[dict[str, int | None]]:
+        """Return each operand's strides."""
+        pairs = zip(self.operands, self.kernel.layouts(), strict=True)
+        strides = [self._check_reach(operand, layout) for operand, layout in pairs]
         for name, length in self._lengths.items():
-            if length < 1 or length % kernel.at_once(name):
+            if length < 1 or length % self.kernel.at_once(name):
                 self._refuse(f"have {length} {name}s")
+        return strides
 
     def _check_reach(self, operand: Operand, layout: Sequence[str]) -> dict[str, int | None]:
         """Return the stride of each axis, or None for a listed one."""
@@ -123,15 +125,16 @@ class KernelCall:
         return only.stride
 
     def record(self, samples: int, places: Mapping[Buffer, int]) -> Iterator[int | Sequence[Axis]]:
-        """The fields that `Arguments` reads, for runs of up to `samples`.
+        """The fields that `Arguments` reads, for runs of up to `samples`, once they are checked.
 
         A group of axes stands for the address of its table. `places` has the address of each
         constant, and the offset of each other buffer in the arena.
         """
+        all_strides = self._check()
         for name in self.kernel.axes:
             length = self._lengths[name]
             yield from (0, length) if name == self.per_sample else (length, 0)
-        for operand, strides in zip(self.operands, self._strides, strict=True):
+        for operand, strides in zip(self.operands, all_strides, strict=True):
             yield places[operand.view.buffer] + operand.view.start
             yield operand.view.buffer.constant is None
             for name, stride in strides.items():

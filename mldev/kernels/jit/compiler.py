@@ -1,5 +1,6 @@
 """Turns a Python function that writes code into machine code, once for each process."""
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -29,11 +30,12 @@ def compiled(bodies: Sequence[Body], cpu: Cpu) -> list[int]:
 
     Equal bodies share their code. LLVM works without the GIL.
     """
-    if any((body, cpu) not in _addresses for body in bodies):
-        with no_fork:  # It also keeps threads apart.
-            if new := [body for body in dict.fromkeys(bodies) if (body, cpu) not in _addresses]:
-                _compile(new, cpu)
-    return [_addresses[body, cpu] for body in bodies]
+    with contextlib.suppress(KeyError):
+        return [_addresses[body, cpu] for body in bodies]
+    with no_fork:  # It also keeps threads apart.
+        if new := [body for body in dict.fromkeys(bodies) if (body, cpu) not in _addresses]:
+            _compile(new, cpu)
+    return compiled(bodies, cpu)
 
 
 @functools.cache  # The engine owns the machine code, so it is never dropped.

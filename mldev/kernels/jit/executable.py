@@ -83,13 +83,13 @@ class _Script:
         for buffers in used:
             for buffer in buffers:
                 if buffer.constant is not None and buffer not in places:
-                    places[buffer] = self._keep(buffer.constant)
+                    places[buffer] = self._keep(buffer.move_constant(memory.stored))
 
         self._header = [group, nb_inputs, len(ports), len(stretch.calls)]
         self._ports = [(places[buffer], buffer.size) for buffer in ports]
+        self._records = [list(call.record(group, places)) for call in stretch.calls]
         kernels = [call.kernel for call in stretch.calls]
         self.runner, *self._codes = compiled([_run, *kernels], stretch.cpu)
-        self._records = [list(call.record(group, places)) for call in stretch.calls]
         self._tables: dict[Any, int] = {}
 
     @property
@@ -109,20 +109,22 @@ class _Script:
             for record in self._records
             for field in record
         ]
-        starts = self._keep(fields) + WORD * np.cumsum([0, *map(len, self._records)])[:-1]
+        starts = self._store(fields) + WORD * np.cumsum([0, *map(len, self._records)])[:-1]
         calls = list(zip(self._codes, starts, strict=True))
-        return self._keep([*self._header, self._keep(self._ports), self._keep(calls)])
+        return self._store([*self._header, self._store(self._ports), self._store(calls)])
 
     def _table(self, group: Sequence[Axis]) -> int:
-        key = tuple((length, stride, id(picks)) for length, stride, picks in group)
+        key = tuple([(length, stride, id(picks)) for length, stride, picks in group])
         if key not in self._tables:
-            self._tables[key] = self._keep(offsets(group))
+            self._tables[key] = self._store(offsets(group))
         return self._tables[key]
 
-    def _keep(self, values: Any) -> int:
-        copy = memory.stored(np.asarray(values, getattr(values, "dtype", np.int64)))
-        self._kept.append(copy)
-        return copy.ctypes.data
+    def _store(self, numbers: Any) -> int:
+        return self._keep(memory.stored(np.asarray(numbers, np.int64)))
+
+    def _keep(self, stored: Array) -> int:
+        self._kept.append(stored)
+        return stored.ctypes.data
 
 
 class Executable:

@@ -6,6 +6,7 @@ arrays become data, so layers that differ only in those share their code.
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -37,6 +38,10 @@ Formula = tuple[Step, ...]
 """Its last step is its result."""
 
 _Fields = tuple[Operation, np.dtype[Any], tuple[int, ...], float]
+
+
+_NUMPY_VALUES = np.ndarray, np.generic
+_position = operator.attrgetter("position")
 
 
 @functools.lru_cache(1024)
@@ -77,21 +82,21 @@ class Recording:
     def add(
         self, operation: Operation, dtype: np.dtype[Any], *arguments: "Term", detail: float = 0
     ) -> "Term":
-        self._steps.append((operation, dtype, tuple([one.position for one in arguments]), detail))
+        self._steps.append((operation, dtype, tuple(map(_position, arguments)), detail))
         return Term(self, len(self._steps) - 1, dtype)
 
     def term(self, value: Any, dtype: np.dtype[Any]) -> "Term":
         """Any operand, as a term of that type."""
         if isinstance(value, Term):
             return value if value.dtype == dtype else value.astype(dtype)
-        if not isinstance(value, np.ndarray | np.generic):
+        if not isinstance(value, _NUMPY_VALUES):
             return self.add("literal", dtype, detail=value)
         if value.size == 1:
             self.numbers.append(np.asarray(value))
-            return self.add("number", value.dtype, detail=len(self.numbers) - 1).astype(dtype)
+            return self.term(self.add("number", value.dtype, detail=len(self.numbers) - 1), dtype)
         self.arrays.append(np.asarray(value))
         position = self._nb_inputs + len(self.arrays) - 1
-        return self.add("operand", value.dtype, detail=position).astype(dtype)
+        return self.term(self.add("operand", value.dtype, detail=position), dtype)
 
 
 def _kind(value: Any) -> Any:
@@ -101,6 +106,8 @@ def _kind(value: Any) -> Any:
 
 class Term(NDArrayOperatorsMixin):
     """Stands for an array in ufuncs, `np.where` and the methods below, with NumPy's types."""
+
+    __slots__ = ("_recording", "dtype", "position")
 
     def __init__(self, recording: Recording, position: int, dtype: np.dtype[Any]) -> None:
         self._recording, self.position, self.dtype = recording, position, dtype
@@ -139,7 +146,7 @@ class Term(NDArrayOperatorsMixin):
 
     def clip(self, low: Any, high: Any, out: "Term | None" = None) -> "Term":
         dtype = np.result_type(self.dtype, _kind(low), _kind(high))
-        terms = [self._recording.term(one, dtype) for one in (self, low, high)]
+        terms = map(self._recording.term, (self, low, high), [dtype] * 3)
         term = self._recording.add("clip", dtype, *terms)
         return term if out is None else out._become(term)
 

@@ -22,7 +22,7 @@ SLACK = 512
 """Unused bytes after every buffer. No load or store is wider, so one may start at any element."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Buffer:
     """`size` bytes for each sample of a run, or the bytes of a `constant`, which all share."""
 
@@ -33,6 +33,11 @@ class Buffer:
     def sample_stride(self) -> int:
         return self.size if self.constant is None else 0
 
+    def move_constant(self, copy: Callable[[Any], Array]) -> Array:
+        """Let go of the original at once, so that its memory serves for the next copy."""
+        self.constant = copy(self.constant)
+        return self.constant
+
 
 class Axis(NamedTuple):
     """Position `i` lies `i * stride` bytes from the start, or else `picks[i] * stride`."""
@@ -40,6 +45,9 @@ class Axis(NamedTuple):
     length: int
     stride: int
     picks: Array | None = None
+
+
+_length = operator.attrgetter("length")
 
 
 def merged(rows: Iterable[Sequence[Axis]]) -> list[tuple[Axis, ...]]:
@@ -130,7 +138,7 @@ class View:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (1, *[axis.length for axis in self.axes])
+        return (1, *map(_length, self.axes))
 
     @property
     def ndim(self) -> int:
@@ -178,7 +186,7 @@ class View:
             if isinstance(chosen, range):
                 axes.append(Axis(len(chosen), chosen.step * axis.stride if len(chosen) > 1 else 0))
             offset += (chosen.start if isinstance(chosen, range) else chosen) * axis.stride
-        return self._even().with_axes(axes, offset)
+        return self.with_axes(axes, offset)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
@@ -186,8 +194,9 @@ class View:
             self.stretch.copy(value, target)
 
     def _even(self) -> "View":
-        if any(axis.picks is not None for axis in self.axes):
-            raise ValueError("a view with picked positions can only be read")
+        for axis in self.axes:
+            if axis.picks is not None:
+                raise ValueError("a view with picked positions can only be read")
         return self
 
     def take(self, positions: Array, axis: int) -> "View":
@@ -205,6 +214,8 @@ class View:
 
     def broadcast_to(self, shape: Sequence[int]) -> "View":
         """Missing axes are added after that of the samples."""
+        if shape == self.shape:
+            return self
         axes = (Axis(1, 0),) * (len(shape) - self.ndim) + self.axes
         return self.with_axes(
             axis if axis.length == length else Axis(length, 0)

@@ -93,7 +93,9 @@ class ModelFile:
                 raise ModelError(f"signature: expected one of {known}, got {signature!r}")
             subgraph = self.signatures[signature].SubgraphIndex()
         self.is_main = subgraph == 0
-        self._index, self._subgraph = subgraph, _item(self._model, "Subgraphs", subgraph)
+        _check_index(subgraph, self._model.SubgraphsLength(), "Subgraphs")
+        self._index, self._subgraph = subgraph, self._model.Subgraphs(subgraph)
+        self._nb_buffers: int = self._model.BuffersLength()
         self.nb_tensors: int = self._subgraph.TensorsLength()
         self.inputs, self.outputs = self._operands(self._subgraph)
         if signature is not None:
@@ -170,7 +172,7 @@ class ModelFile:
     def check_tensor_sizes(self) -> None:
         """For a runtime that allocates every tensor, whatever its type."""
         for table in self._in_all_subgraphs("Tensors", MAX_OPERANDS):
-            _checked_info(table)
+            _checked_info(table, _type_name(table))
 
     def version(self) -> str:
         """The one in the TFLITE_METADATA entry, or else a hash of the file."""
@@ -205,7 +207,7 @@ class ModelFile:
         ):
             if present:
                 raise UnsupportedError(feature)
-        return _checked_info(tensor, quantization if "INT" in kind else None)
+        return _checked_info(tensor, kind, quantization if "INT" in kind else None)
 
     def is_variable(self, index: int) -> bool:
         if index not in self._variable_flags:
@@ -214,7 +216,7 @@ class ModelFile:
 
     def shape(self, index: int) -> tuple[int, ...]:
         """As declared, with a placeholder for each free axis."""
-        return _checked_info(self._tensor(index)).shape
+        return _checked_info(tensor := self._tensor(index), _type_name(tensor)).shape
 
     def free_axes(self, index: int) -> list[int]:
         """The axes whose declared size is only a placeholder."""
@@ -232,7 +234,7 @@ class ModelFile:
         data = self._stored(tensor)
         if index in self._expanded:
             return self._expanded[index]
-        if sparsity := tensor.Sparsity():
+        if index in self._densified and (sparsity := tensor.Sparsity()):
             self._dense_bytes += info.size
             limit = _MAX_DENSE_GROWTH * len(self._data)
             check_limit("bytes of expanded sparse weights", self._dense_bytes, limit)
@@ -250,7 +252,8 @@ class ModelFile:
 
     def _tensor(self, index: int) -> Any:
         if index not in self._tensors:
-            self._tensors[index] = _item(self._subgraph, "Tensors", index)
+            _check_index(index, self.nb_tensors, "Tensors")
+            self._tensors[index] = self._subgraph.Tensors(index)
         return self._tensors[index]
 
     def _stored(self, tensor: Any) -> memoryview:
@@ -268,7 +271,8 @@ class ModelFile:
         check_limit("operands", self._nb_operands, MAX_OPERANDS)
 
     def _buffer(self, index: int) -> memoryview:
-        buffer = _item(self._model, "Buffers", index)
+        _check_index(index, self._nb_buffers, "Buffers")
+        buffer = self._model.Buffers(index)
         start = buffer.Offset()
         if start <= 1:  # The schema's way to say that the data is inside the FlatBuffer.
             return _vector(buffer, "Data").data
@@ -311,11 +315,9 @@ def _nb_slots(module: str) -> int:
     return len(builder.current_vtable)
 
 
-def _item(table: Any, field: str, index: int) -> Any:
-    length = getattr(table, f"{field}Length")()
+def _check_index(index: int, length: int, field: str) -> None:
     if not 0 <= index < length:
         raise ModelError(f"the file is damaged: it refers to item {index} of {length} {field}")
-    return getattr(table, field)(index)
 
 
 def _items(table: Any, field: str) -> Iterator[Any]:
@@ -344,9 +346,9 @@ def _type_name(tensor: Any) -> str:
     return _TYPE_NAMES.get(code := tensor.Type(), f"number {code}")
 
 
-def _checked_info(tensor: Any, quantization: Any = None) -> TensorInfo:
+def _checked_info(tensor: Any, type_name: str, quantization: Any = None) -> TensorInfo:
     """One within the limits. A type that NumPy lacks counts as bytes."""
-    name, kind = _text(tensor.Name()), _type_name(tensor).lower()
+    name, kind = _text(tensor.Name()), type_name.lower()
     shape = _vector(tensor, "Shape")
     check_limit(f"rank of tensor {name!r}", len(shape), MAX_RANK)
     fields = _scale_fields(quantization, name, shape.tolist()) if quantization else {}
@@ -358,7 +360,7 @@ def _checked_info(tensor: Any, quantization: Any = None) -> TensorInfo:
 
 def _scale_fields(table: Any, name: str, shape: list[int]) -> dict[str, Any]:
     scales, zero_points = _vector(table, "Scale"), _vector(table, "ZeroPoint")
-    if not scales.any():  # Old converters write a scale of 0 for plain integers.
+    if not np.count_nonzero(scales):  # Old converters write a scale of 0 for plain integers.
         return {}
     if len(scales) not in (1, *shape):
         raise ModelError(f"tensor {name!r} of shape {tuple(shape)} has {len(scales)} scales")
@@ -368,5 +370,7 @@ def _scale_fields(table: Any, name: str, shape: list[int]) -> dict[str, Any]:
         "scale": scales,
         "zero_point": zero_points if len(zero_points) else 0,
         # Biases in some widely used files name an axis of their weights.
-        "quantized_dimension": table.QuantizedDimension() if len(shape) > 1 else 0,
+        "quantized_dimension": table.QuantizedDimension()
+        if min(len(shape), len(scales)) > 1
+        else 0,
     }
