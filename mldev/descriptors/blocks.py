@@ -8,7 +8,7 @@ import attrs
 
 from mldev.descriptors.base import WorkloadInfo
 from mldev.descriptors.rules import Count
-from mldev.descriptors.typed import Shape, TypedQueueDescriptor, in_shape, integers, pairs
+from mldev.descriptors.typed import Shape, TypedQueueDescriptor, in_shape, integer, integers, pairs
 from mldev.kernels import blocks
 from mldev.kernels.blocks import Margins
 from mldev.kernels.layout import Function
@@ -127,7 +127,7 @@ class _DepthBlocksQueueDescriptor(TypedQueueDescriptor):
 
     to_depth: ClassVar[bool]
 
-    block_size: int = 1
+    block_size: int = attrs.field(default=1, converter=integer)
 
     def output_shape(self, *shapes: Shape) -> Sequence[int]:
         self.validate_length("the input's shape", shapes[0], 4)

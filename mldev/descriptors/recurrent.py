@@ -9,7 +9,7 @@ import numpy as np
 from mldev.descriptors.base import Kernel, WorkloadInfo
 from mldev.descriptors.matmul import BatchMatMulQueueDescriptor, FullyConnectedQueueDescriptor
 from mldev.descriptors.rules import GeneratedQueueDescriptor, ViewKernel
-from mldev.descriptors.typed import Shape
+from mldev.descriptors.typed import Shape, integer
 from mldev.kernels.binary import power_of_two
 from mldev.kernels.fixed_point import ACTIVATION_BOUNDS
 from mldev.kernels.jit.lazy import executable_type
@@ -222,7 +222,7 @@ class SvdfQueueDescriptor(_RecurrentQueueDescriptor):
     filters * memory). `rank` filters sum to one unit. The outputs are the units and the next state.
     """
 
-    rank: int = 1
+    rank: int = attrs.field(default=1, converter=integer)
 
     def infer_outputs(self, input_infos: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         self.validate_num_inputs(input_infos, range(4, 6))

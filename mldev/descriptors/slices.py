@@ -104,7 +104,7 @@ class SplitterQueueDescriptor(TypedQueueDescriptor):
     """
 
     axis: int = attrs.field(default=0, converter=integer)
-    num_splits: int = 1
+    num_splits: int = attrs.field(default=1, converter=integer)
     sizes: Shape = attrs.field(default=(), converter=integers)
     keep_dims: bool = True
 

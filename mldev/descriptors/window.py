@@ -14,17 +14,23 @@ Pair: TypeAlias = tuple[int, int]
 """Down, then across."""
 
 
+def as_tuples(value: Any) -> Any:
+    """With Python's own integers. Anything malformed is left for `validate` to name."""
+    if isinstance(value, np.ndarray | np.integer):
+        value = value.tolist()
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
 def as_pair(value: Any) -> Any:
-    """One number serves both axes. Anything malformed is left for `validate` to name."""
-    if isinstance(value, int | np.integer):
-        return (value, value)
-    return tuple(value) if isinstance(value, list) else value
+    """One number serves both axes."""
+    value = as_tuples(value)
+    return (value, value) if isinstance(value, int) else value
 
 
 def _is_whole_pair(value: object, least: int) -> bool:
-    match value.tolist() if isinstance(value, np.ndarray) else value:
-        case [int() | np.integer() as first, int() | np.integer() as second]:
-            return bool(first >= least and second >= least)
+    match value:
+        case [int(first), int(second)]:
+            return first >= least and second >= least
     return False
 
 
@@ -33,17 +39,19 @@ class WindowQueueDescriptor(LayerQueueDescriptor):
     """`padding` is "same", "valid" or `((top, bottom), (left, right))`."""
 
     stride: Pair = attrs.field(default=(1, 1), converter=as_pair)
-    padding: Literal["same", "valid"] | tuple[Pair, Pair] = "valid"
+    padding: Literal["same", "valid"] | tuple[Pair, Pair] = attrs.field(
+        default="valid", converter=as_tuples
+    )
 
     def validate_pair(self, name: str, pair: object) -> None:
         if not _is_whole_pair(pair, 1):
             self.refuse(f"{name}: expected two whole numbers above 0, got {pair!r}")
 
     def paddings(self) -> tuple[Padding, Padding]:
-        match self.padding.tolist() if isinstance(self.padding, np.ndarray) else self.padding:
+        match self.padding:
             case [down, across] if _is_whole_pair(down, 0) and _is_whole_pair(across, 0):
-                return (down[0], down[1]), (across[0], across[1])
-        if not isinstance(self.padding, str) or self.padding not in ("same", "valid"):
+                return down, across
+        if self.padding not in ("same", "valid"):
             self.refuse(
                 "padding: expected 'same', 'valid' or ((top, bottom), (left, right)), "
                 f"got {self.padding!r}"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mldev.descriptors import WorkloadInfo
+from mldev.descriptors.blocks import SpaceToDepthQueueDescriptor as SpaceToDepth
 from mldev.descriptors.convolution import Convolution2dQueueDescriptor as Convolution
 from mldev.descriptors.convolution import DepthwiseConvolution2dQueueDescriptor as Depthwise
 from mldev.descriptors.convolution import TransposeConvolution2dQueueDescriptor as Transposed
@@ -129,3 +130,19 @@ def test_unsupported_options_are_refused_by_name(rng, layer, option, value, mess
     op.fields[option] = value
     with pytest.raises(ModelError, match=message):
         load_graph(tflite.build(op))
+
+
+@pytest.mark.parametrize("number", [np.int8, np.uint8, np.int64])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: Pooling(pool_type="max", pool_size=(n(3), n(2)), stride=n(2)),
+        lambda n: Pooling(pool_type="max", pool_size=3, padding=np.ones((2, 2), n)),
+        lambda n: Convolution(dilation=np.array([2, 3], n), padding=((n(1), 0), (0, n(2)))),
+        lambda n: SpaceToDepth(block_size=n(2)),
+    ],
+)
+def test_numpys_integers_serve_as_parameters(make, number):
+    arrays = [np.arange(40 * 40 * 4, dtype=np.float32).reshape(1, 40, 40, 4)]
+    arrays += [np.ones(FILTERS.shape, np.float32)] * isinstance(make(int), Convolution)
+    np.testing.assert_array_equal(make(number).execute(*arrays), make(int).execute(*arrays))
