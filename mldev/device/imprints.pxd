@@ -1,18 +1,18 @@
 cimport cython
 
 cdef frozenset _CONSTANTS
-cdef long long _MOST_MEMBERS, _END, _SAMPLE_BYTES
-cdef object _ndarray, _bytes_of
+cdef long long _MOST_MEMBERS, _MOST_ARRAY_BYTES, _COPIED_BYTES
+cdef object _SHARED, _ndarray, _bytes_of
 
 @cython.final
 cdef class Imprints:
     cdef list _seen
-    cdef object _own
-    @cython.locals(members=dict, values=list)
-    cdef _take(self, object owner, object item)
-    cdef dict _note(self, object owner, object value, bint is_item)
+    cdef dict _owner_of, _sizes
+    cdef object _by_owner
+    cdef list _descend(self, list level)
+    cdef _note(self, object owner, object value, bint is_item, list below)
 
 cdef _state(object value)
 cdef bint _is_constant(object value) noexcept
-@cython.locals(nbytes=cython.longlong, step=cython.longlong)
+@cython.locals(nbytes=cython.longlong)
 cpdef _of_array(object value)

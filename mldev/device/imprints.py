@@ -1,8 +1,8 @@
 # cython: nonecheck=True
 """Tells whether a call has changed the objects that it was given, so that a retry would be wrong.
 
-Objects cannot be copied as tensors are: one may lead to a whole application. So each gets a look
-whose cost is bounded, at the data that is nearest to it. The look runs none of the user's code.
+Objects cannot be copied as tensors are: one may lead to a whole application. So each gets a look at
+the public data that is its own. The look runs none of the user's code.
 """
 
 import array
@@ -13,18 +13,19 @@ import tempfile
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
 from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
-_MOST_MEMBERS = 200  # Of an item and of all that it leads to.
-_END = 32  # So many members at each end stand for a container.
-_SAMPLE_BYTES = 4096  # About so many stand for an array that has thirty times as many.
+_MOST_MEMBERS = 100_000  # Of an op's items, and of all that they lead to.
+_MOST_ARRAY_BYTES = 256 << 20
+_COPIED_BYTES = 64 << 10  # Larger arrays are summed, which takes no memory.
+_ROW_WORDS = 509  # A prime, so that no image's lines or channels keep step with the rows.
 
 _CONSTANTS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _UPLOADS = io.BytesIO, tempfile.SpooledTemporaryFile  # Another file in an item may be anybody's.
+_SHARED = object()
 _ndarray, _bytes_of = np.ndarray, np.ndarray.tobytes
 
 
@@ -33,36 +34,52 @@ class Imprints:
 
     def __init__(self, owners: Sequence[object], items: Sequence[Iterable[object]]) -> None:
         self._seen: list[Any] = []  # Each value with its owner and its state.
-        self._own: defaultdict[object, list[Any]] = defaultdict(list)
+        self._by_owner: defaultdict[object, list[Any]] = defaultdict(list)
+        self._owner_of: dict[int, object] = {}  # By `id`, for what lies within the items.
+        self._sizes: dict[object, int] = {}
+        level: list[Any] = []
         for index in range(len(owners)):
             for item in items[index]:
-                self._take(owners[index], item)
+                self._note(owners[index], item, True, level)
+        while level:
+            level = self._descend(level)
 
-    def _take(self, owner: object, item: object) -> None:
-        members = self._note(owner, item, True)
-        if members is not None:
-            values = list(members.values())
-            for value in values:  # It grows, so the nearest come first.
-                members = self._note(owner, value, False)
-                if members is not None:
-                    values.extend(members.values())
-                    if len(values) > _MOST_MEMBERS:
-                        return
+    def _descend(self, level: list[Any]) -> list[Any]:
+        """What several owners lead to, such as their tenant, is none's own and may change."""
+        new, below = [], list[Any]()
+        for owner, value in level:
+            if id(value) not in self._owner_of:
+                self._owner_of[id(value)] = owner
+                new.append(value)
+            elif self._owner_of[id(value)] is not owner:
+                self._owner_of[id(value)] = _SHARED
+        for value in new:
+            if self._owner_of[id(value)] is not _SHARED:
+                self._note(self._owner_of[id(value)], value, False, below)
+        return below
 
-    def _note(self, owner: object, value: object, is_item: bool) -> dict[Any, Any] | None:
-        """Returns the value's members, if it has any."""
+    def _note(self, owner: object, value: object, is_item: bool, below: list[Any]) -> None:
         state = _state(value)
+        if type(state) is list:
+            self._sizes[owner] = self._sizes.get(owner, 0) + len(state)
+            if self._sizes[owner] > _MOST_MEMBERS:
+                state = _unknown(value)
+            else:
+                for member in state:
+                    if not _is_constant(member):
+                        below.append((owner, member))
         if state is not None:
             self._seen.append((owner, value, state, is_item))
-        return state if type(state) is dict else None
 
     def spoilt(self, owners: Iterable[object]) -> set[object]:
-        """Those of `owners` whose items have changed. Their own files are wound back."""
-        if not self._own:
-            self._sort_out()
+        """Those of `owners` whose items may have changed. Their own files are wound back."""
+        if not self._by_owner:
+            for owner, value, state, is_item in self._seen:
+                if is_item or self._owner_of[id(value)] is not _SHARED:
+                    self._by_owner[owner].append((value, state, is_item))
         spoilt = set()
         for owner in owners:
-            for value, state, is_item in self._own[owner]:
+            for value, state, is_item in self._by_owner[owner]:
                 if issubclass(type(value), io.IOBase if is_item else _UPLOADS):
                     with contextlib.suppress(Exception):
                         value.seek(state)
@@ -70,30 +87,16 @@ class Imprints:
                     spoilt.add(owner)
         return spoilt
 
-    def _sort_out(self) -> None:
-        """What several owners lead to, such as their tenant, is none's own and may change."""
-        users = defaultdict(set)
-        for owner, value, _, _ in self._seen:
-            users[id(value)].add(owner)
-        for owner, value, state, is_item in self._seen:
-            if is_item or len(users[id(value)]) == 1:
-                self._own[owner].append((value, state, is_item))
-
 
 def _is_as_before(value: Any, before: Any) -> bool:
-    """A member that was added or filled in is a cache or a result, and no change of the input."""
     now = _state(value)
-    if type(before) is not dict or type(now) is not dict:
+    if type(before) is not list or type(now) is not list:
         return bool(now == before)
-    if issubclass(type(value), dict):  # Added keys may have moved its end.
-        now = dict(dict.items(value))
-    return all(key in now and _is_kept(member, now[key]) for key, member in before.items())
+    return len(now) == len(before) and all(map(_is_kept, before, now))
 
 
 def _is_kept(before: Any, now: Any) -> bool:
-    if before is now or before is None:
-        return True
-    return type(before) is type(now) and _is_constant(before) and before == now
+    return before is now or (type(before) is type(now) and _is_constant(before) and before == now)
 
 
 def _is_constant(value: object) -> bool:
@@ -101,7 +104,7 @@ def _is_constant(value: object) -> bool:
 
 
 def _state(value: Any) -> Any:
-    """A dict of its members, another value that changes with it, or None if nothing is watched."""
+    """A list of its members, another value that changes with it, or None if nothing is watched."""
     if _is_constant(value):
         return None
     kind: Any = type(value)
@@ -111,51 +114,65 @@ def _state(value: Any) -> Any:
         return None
 
 
+def _unknown(_: object) -> object:
+    """A state that equals no other."""
+    return object()
+
+
 @functools.lru_cache(256)
 def _reader(kind: Any) -> Callable[[Any], Any]:
-    if issubclass(kind, dict):
-        return _of_dict
-    if issubclass(kind, list | tuple | deque):
-        return _of_sequence
-    if issubclass(kind, set):
-        return len
+    for container in dict, list, tuple, deque, set:
+        if issubclass(kind, container):
+            return functools.partial(_of_container, container)
     if issubclass(kind, _ndarray | bytearray | memoryview | array.array):
         return lambda value: _of_array(np.asarray(value))
     if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in kind.__mro__):
         return _of_tensor
     if issubclass(kind, io.IOBase):
-        return lambda file: file.tell() if file.seekable() else object()
-    has = {name for base in kind.__mro__ for name in vars(base)}
-    if "__call__" in has or "__enter__" in has or kind is weakref.ProxyType:
+        return lambda file: file.tell() if file.seekable() else _unknown(file)
+    fields = {name: field for base in kind.__mro__[::-1] for name, field in vars(base).items()}
+    if "__call__" in fields or "__enter__" in fields or kind is weakref.ProxyType:
         return lambda _: None  # Models, clients and lazy images change as they are read.
-    if "__next__" in has:
-        return lambda _: object()  # Nobody can tell how much of an iterator is used up.
-    fields = [field for base in kind.__mro__ for field in vars(base).values()]
-    slots = [field for field in fields if type(field) is MemberDescriptorType]
-    slots = [slot for slot in slots if slot.__name__[0] != "_"]
-    return functools.partial(_of_instance, kind.__dictoffset__ != 0, slots)
+    if "__next__" in fields:
+        return _unknown  # Nobody can tell how much of an iterator is used up.
+    slots = {name: field for name, field in fields.items() if type(field) is MemberDescriptorType}
+    caches = {name for name, field in fields.items() if type(field) is functools.cached_property}
+    return functools.partial(_of_instance, kind.__dictoffset__ != 0, slots, caches)
 
 
-def _ends(members: Any) -> Any:
-    if len(members) <= 2 * _END:
-        return members
-    return [*islice(members, _END), *islice(reversed(members), _END)]
-
-
-def _of_dict(value: dict[Any, Any]) -> dict[Any, Any]:
-    return dict(_ends(dict.items(value)))
-
-
-def _of_sequence(value: Any) -> dict[Any, Any]:
-    return dict(enumerate([len(value), *_ends(value)]))
+def _of_container(container: Any, value: Any) -> Any:
+    if container.__len__(value) > _MOST_MEMBERS:
+        return _unknown(value)
+    members = list(container.__iter__(value))
+    if container is dict:
+        members += dict.values(value)
+    return members
 
 
 def _of_array(value: Any) -> Any:
     dtype, nbytes = value.dtype, value.nbytes
     if dtype.hasobject or dtype.names:  # Their bytes are addresses and padding.
-        return _of_sequence(value.flat[:_END].tolist()) if dtype.kind == "O" else None
-    step = nbytes // _SAMPLE_BYTES // 30 * 30 + 1  # It meets each of up to 6 channels.
-    return _bytes_of(value if step == 1 else value.flat[::step])
+        return _of_parts(value) if nbytes <= _MOST_ARRAY_BYTES else _unknown(value)
+    if nbytes <= _COPIED_BYTES:
+        return _bytes_of(value)
+    if not value.flags.writeable:
+        return None
+    return _sums(value) if nbytes <= _MOST_ARRAY_BYTES else _unknown(value)
+
+
+def _of_parts(value: Any) -> Any:
+    if not value.dtype.names:
+        return _of_container(list, value.ravel().tolist())
+    states = [_of_array(value[name]) for name in value.dtype.names]
+    return [one for state in states for one in (state if type(state) is list else [state])]
+
+
+def _sums(value: Any) -> bytes:
+    """Those of its words by row and by column, so that moved values show too."""
+    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    end = len(data) - len(data) % (8 * _ROW_WORDS)
+    words = data[:end].view(np.uint64).reshape(-1, _ROW_WORDS)
+    return b"".join(part.tobytes() for part in (words.sum(0), words.sum(1), data[end:]))
 
 
 def _of_tensor(tensor: Any) -> Any:
@@ -165,10 +182,10 @@ def _of_tensor(tensor: Any) -> Any:
         return tensor._version  # This counts its changes in place.
 
 
-def _of_instance(has_dict: bool, slots: list[Any], value: object) -> dict[str, Any]:
-    attributes = _of_dict(object.__getattribute__(value, "__dict__")) if has_dict else {}
-    attributes = {name: member for name, member in attributes.items() if name[0] != "_"}
-    for slot in slots:
+def _of_instance(has_dict: bool, slots: dict[str, Any], caches: set[str], value: object) -> Any:
+    attributes = dict(object.__getattribute__(value, "__dict__")) if has_dict else {}
+    for name, slot in slots.items():
         with contextlib.suppress(AttributeError):
-            attributes[slot.__name__] = slot.__get__(value)
-    return attributes
+            attributes[name] = slot.__get__(value)
+    names = [name for name in attributes if name[0] != "_" and name not in caches]
+    return names + [attributes[name] for name in names]

@@ -52,6 +52,21 @@ def double_value(request):
     return request.value
 
 
+def fill_and_double(request):
+    request.result = 2 * (request.result or request.value)
+    return request.result
+
+
+def add_one(values, place):
+    values[place] += 1
+    return values[place]
+
+
+def swap_neighbours(array):
+    array[[7, 8]] = array[[8, 7]]
+    return array[7]
+
+
 # How to make an item, and a use of it that gives 8 the first time.
 CHANGING = {
     "array": (lambda: np.full(2, 16.0), halve),
@@ -71,6 +86,23 @@ CHANGING = {
         lambda one: len(one.value.read()),
     ),
     "bytes": (lambda: bytearray(7), lambda data: data.append(0) or len(data)),
+    "added key": (
+        dict,
+        lambda chat: chat.setdefault("turns", []).append(1) or 8 * len(chat["turns"]),
+    ),
+    "filled field": (lambda: Request(4), fill_and_double),
+    "middle of a long list": (lambda: [7] * 1000, lambda values: add_one(values, 500)),
+    "one pixel": (
+        lambda: np.full((480, 640, 3), 7, "u1"),
+        lambda image: add_one(image, (17, 5, 1)),
+    ),
+    "two neighbours that swap": (lambda: np.arange(50_000.0), swap_neighbours),
+    "field of records": (lambda: np.full(3, 7, "i1,f8"), lambda rows: add_one(rows["f1"], 1)),
+    "member of a set": (lambda: {7}, lambda values: values.add(values.pop() + 1) or max(values)),
+    "last of many records": (
+        lambda: [{"n": 7} for _ in range(1000)],
+        lambda records: add_one(records[-1], "n"),
+    ),
 }
 HARMLESS = {
     "array": (lambda: np.full(2, 4.0), np.sum),
@@ -81,13 +113,9 @@ HARMLESS = {
     "odd class": (Unhashable("Odd", (), {}), lambda _: 8),
     "texts": (lambda: np.full(40_000, "a" * 20, "T"), lambda _: 8),
     "padded records": (lambda: np.zeros(9, np.dtype("i1,f8", align=True))[::2], lambda _: 8),
-    "key beside many": (
-        lambda: dict.fromkeys(range(100), 1),
-        lambda keys: keys.setdefault(-5, 8),
-    ),
     "cache": (Document, lambda document: document.number),
-    "result key": (dict, lambda request: request.setdefault("result", 8)),
-    "result field": (lambda: Request(8), lambda one: setattr(one, "result", 8) or one.result),
+    "large strided array": (lambda: np.ones((999, 999), "f4")[::2, ::3], lambda _: 8),
+    "dates": (lambda: np.zeros(20_000, "M8[s]"), lambda _: 8),
     "lazy resource": (LazyImage, lambda image: setattr(image, "is_loaded", True) or 8),
     "not a number": (lambda: [float("nan")] * 800, lambda values: len(values) // 100),
 }
@@ -117,8 +145,13 @@ async def test_only_the_items_that_were_changed_are_not_tried_again(kind, guilty
     assert outcomes[guilty:] == [8] * (7 - guilty)
 
 
-async def test_an_iterator_is_not_tried_again():
-    assert all(map(is_spoilt, await outcomes_beside_a_bad_item(lambda: iter([8]), sum, 3)))
+@pytest.mark.parametrize(
+    "make",
+    [lambda: iter([8]), lambda: [0] * 100_001, lambda: [[0] * 60_000, [0] * 60_000]],
+    ids=["iterator", "long list", "lists that add up"],
+)
+async def test_an_item_that_cannot_be_checked_is_not_tried_again(make):
+    assert all(map(is_spoilt, await outcomes_beside_a_bad_item(make, lambda _: 8, 3)))
 
 
 @pytest.mark.parametrize("guilty", [0, 3, 7])
@@ -128,7 +161,7 @@ async def test_what_a_retry_can_repeat_costs_nobody_a_result(kind, guilty):
 
 
 async def test_an_item_may_lead_to_itself_and_to_any_amount_of_data():
-    vocabulary = {str(n): [n] for n in range(10_000)}
+    vocabulary = {str(n): [n] for n in range(200_000)}
 
     def make():
         item = {"vocabulary": vocabulary}
