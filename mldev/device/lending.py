@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from errno import EDEADLK
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mldev.core.op import Op
 from mldev.core.queues import Queue
@@ -20,6 +20,7 @@ from mldev.errors import StateError
 class _Wait(NamedTuple):
     device: Driver
     ops: Callable[[], list[Op]]  # Those that it is known to be for.
+    caller: asyncio.Task[Any] | None  # If it is a call of a model, which nothing but its op ends.
 
 
 class Lender:
@@ -44,14 +45,14 @@ class Lender:
 
     @contextlib.asynccontextmanager
     async def awaiting(
-        self, device: Driver, ops: Callable[[], list[Op]], awaits_return: bool, is_stop: bool
+        self, wait: _Wait, awaits_return: bool, is_stop: bool
     ) -> AsyncIterator[None]:
         """Afterwards the run wants an engine back. A cancelled function goes on without one."""
-        driver, run, wait = self.driver, self.run, _Wait(device, ops)
+        driver, run, (device, ops, _) = self.driver, self.run, wait
         self._waits.append(wait)
         driver.lenders[self] = None
         self._cancel_warning()
-        self._warning = driver.loop.call_later(STUCK_SECONDS, self._warn_of_recursion)
+        self._warning = driver.loop.call_later(STUCK_SECONDS, self._look_for_a_circle)
         # A stop that waits for this very run ends only if the function is not waiting for it.
         if not (is_stop and run in obstacles(ops())):
             for lender in [self] if device is driver else self._circle(device):
@@ -85,14 +86,29 @@ class Lender:
             self._warning.cancel()
             self._warning = None
 
-    def _warn_of_recursion(self) -> None:
+    def _look_for_a_circle(self) -> None:
+        """As in a database, one call in a deadlock fails, and the others can then go on."""
         self._warning = None
+        for wait in self._endless_waits():
+            if self in _awaited_through([wait], Lender._endless_waits):
+                why = f"model {self.run.model.name!r} awaits itself through another model"
+                wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
+                return
         if self in (awaited := _awaited_by([self])):
             for lender in awaited:
                 if lender.run.model.exclusive and lender in _awaited_by([lender]):
                     log_recursion(lender.run.model.name)
                     return
             log_own_wait(self.run.model.name)
+
+    def _endless_waits(self) -> list[_Wait]:
+        """The calls with no timeout that the function is seen to await."""
+        lease = self.driver.leases.get(self.run)
+        return [
+            wait
+            for wait in self._waits
+            if lease and lease.waits_for(wait.caller) and not any(op.timeout for op in wait.ops())
+        ]
 
     def is_needed_by(self, device: Driver) -> bool:
         """Whether this is a run of `device`, or one that a run of `device` waits for."""
@@ -121,8 +137,15 @@ class Lender:
 
 def _awaited_by(lenders: Iterable[Lender]) -> dict[Lender, None]:
     """The runs that must end before these can go on, those that they await in turn, and so on."""
+    waits = [wait for lender in lenders for wait in lender._waits]
+    return _awaited_through(waits, lambda lender: lender._waits)
+
+
+def _awaited_through(
+    waits: list[_Wait], waits_of: Callable[[Lender], list[_Wait]]
+) -> dict[Lender, None]:
     found: dict[Lender, None] = {}
-    while waits := [wait for lender in lenders for wait in lender._waits]:
+    while waits:
         ahead = obstacles([op for wait in waits for op in wait.ops()])
         lenders = [
             lease.lender
@@ -132,6 +155,7 @@ def _awaited_by(lenders: Iterable[Lender]) -> dict[Lender, None]:
             and lease.lender not in found
         ]
         found |= dict.fromkeys(lenders)
+        waits = [wait for lender in lenders for wait in waits_of(lender)]
     return found
 
 
@@ -160,6 +184,7 @@ def lending(
     device: Driver,
     ops: Callable[[], list[Op]] = list,
     *,
+    caller: asyncio.Task[Any] | None = None,
     awaits_return: bool = True,
     is_stop: bool = False,
 ) -> contextlib.AbstractAsyncContextManager[None]:
@@ -167,4 +192,4 @@ def lending(
     lender = lender_to(device)
     if lender is None:
         return contextlib.nullcontext()
-    return lender.awaiting(device, ops, awaits_return, is_stop)
+    return lender.awaiting(_Wait(device, ops, caller), awaits_return, is_stop)

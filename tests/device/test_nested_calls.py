@@ -421,20 +421,27 @@ async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, 
 
 
 @virtual
-async def test_two_functions_that_come_to_await_each_other_are_logged_and_a_slow_one_is_not(caplog):
+async def test_of_two_functions_that_come_to_await_each_other_one_fails(caplog):
     @mldev.batch
     async def left(items):
         await asyncio.sleep(2)
-        return [await right(0) if item else 0 for item in items]
+        return [await right(0, timeout=patience) if item else 0 for item in items]
 
     @mldev.batch
     async def right(items):
         await asyncio.sleep(4)
         return [await left(0) if item else 0 for item in items]
 
-    assert (await asyncio.gather(left(1), right(0)), caplog.text) == ([0, 0], "")
-    await asyncio.gather(left(1, timeout=20), right(1, timeout=20), return_exceptions=True)
-    assert "'left' has called itself" in caplog.text
+    patience = None
+    assert await asyncio.gather(left(1), right(0)) == [0, 0]  # A long wait alone is no circle.
+    result, failure = await asyncio.gather(left(1), right(1), return_exceptions=True)
+    assert (result, caplog.text) == (0, "")
+    assert "'right' awaits itself through another model" in str(failure)
+
+    patience = 20  # A timeout ends the circle by itself.
+    failure, result = await asyncio.gather(left(1), right(1), return_exceptions=True)
+    assert (failure.code, result) == (mldev.ErrorCode.TIMEOUT, 0)
+    assert "has called itself" in caplog.text
 
 
 async def beside_a_long_run(device, function):
