@@ -14,18 +14,8 @@ from mldev import ValidationError, harness
 from mldev.demo import tones_model
 from mldev.harness import Plan, Poisson, Replay, Report, Slo
 from mldev.timing import Roofline, Table
+from support.documents import assert_holds
 from support.scenarios import simple
-
-
-def assert_holds(new, old):
-    if isinstance(old, dict):
-        for key in old:
-            assert_holds(new[key], old[key])
-    elif isinstance(old, list):
-        for pair in zip(new, old, strict=True):
-            assert_holds(*pair)
-    else:
-        assert new == old
 
 
 @pytest.mark.parametrize("kind", [Report, Plan])
