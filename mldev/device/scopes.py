@@ -5,7 +5,7 @@ import sys
 
 
 async def raise_if_cancelled() -> None:
-    """For a call that may not wait, and so would not notice a cancelled scope."""
+    """A call that waits only briefly, or not at all, would not notice a cancelled scope."""
     if "anyio" in sys.modules:
         import anyio.lowlevel
 

@@ -26,7 +26,7 @@ class Program:
     def __init__(self, graph: Graph, *, packed: bool) -> None:
         self.graph = graph
         self._step = graph.batch_step
-        self._has_unchecked_rows = graph.backend != "function"
+        self._has_unchecked_rows = graph.backend != "function"  # Its runner checks shapes.
         self._input_infos = graph.input_infos + graph.optional_infos
         self._packings = (
             (Packing(graph.input_infos), Packing(graph.output_infos)) if packed else None

@@ -86,6 +86,14 @@ async def test_a_cancelled_scope_moves_no_op(qp, model):
         assert (scope.cancelled_caught, qp.in_flight) == (True, 1)
 
 
+async def test_a_cancelled_scope_takes_no_op_that_is_just_about_to_end(device, qp):
+    qp.enqueue_burst_nowait(ops_of(await device.deploy(doubler(blocking=False)), [0]))
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await qp.dequeue_burst(1)
+    assert (scope.cancelled_caught, qp.in_flight) == (True, 1)
+
+
 WITHOUT_ANYIO = """
 import asyncio, sys, numpy, mldev
 

@@ -6,7 +6,7 @@ which each record checks, then no shape, stride or table can lead a kernel out o
 """
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 import attrs
@@ -124,24 +124,26 @@ class KernelCall:
             self._refuse(f"have uneven {name}s")
         return only.stride
 
-    def record(self, samples: int, places: Mapping[Buffer, int]) -> Iterator[int | Sequence[Axis]]:
+    def record(self, samples: int, places: Mapping[Buffer, int]) -> list[int | Sequence[Axis]]:
         """The fields that `Arguments` reads, for runs of up to `samples`, once they are checked.
 
         A group of axes stands for the address of its table. `places` has the address of each
         constant, and the offset of each other buffer in the arena.
         """
-        all_strides = self._check()
+        all_strides, fields = self._check(), list[int | Sequence[Axis]]()
         for name in self.kernel.axes:
             length = self._lengths[name]
-            yield from (0, length) if name == self.per_sample else (length, 0)
+            fields += (0, length) if name == self.per_sample else (length, 0)
         for operand, strides in zip(self.operands, all_strides, strict=True):
-            yield places[operand.view.buffer] + operand.view.start
-            yield operand.view.buffer.constant is None
+            buffer = operand.view.buffer
+            fields += places[buffer] + operand.view.start, buffer.constant is None
             for name, stride in strides.items():
-                yield self._group(operand, name, samples) if stride is None else stride
-        yield from map(places.__getitem__, self.tables)
+                fields.append(self._group(operand, name, samples) if stride is None else stride)
+        fields += map(places.__getitem__, self.tables)
         for number in self.recording.numbers:
-            yield int.from_bytes(number.tobytes().ljust(WORD, b"\0"), sys.byteorder, signed=True)
+            word = number.tobytes().ljust(WORD, b"\0")
+            fields.append(int.from_bytes(word, sys.byteorder, signed=True))
+        return fields
 
 
 def offsets(group: Sequence[Axis]) -> Array:

@@ -1,6 +1,5 @@
 """Turns a Python function that writes code into machine code, once for each process."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -30,12 +29,13 @@ def compiled(bodies: Sequence[Body], cpu: Cpu) -> list[int]:
 
     Equal bodies share their code. LLVM works without the GIL.
     """
-    with contextlib.suppress(KeyError):
-        return [_addresses[body, cpu] for body in bodies]
+    known = [_addresses.get((body, cpu), 0) for body in bodies]
+    if all(known):
+        return known
     with no_fork:  # It also keeps threads apart.
         if new := [body for body in dict.fromkeys(bodies) if (body, cpu) not in _addresses]:
             _compile(new, cpu)
-    return compiled(bodies, cpu)
+    return [_addresses[body, cpu] for body in bodies]
 
 
 @functools.cache  # The engine owns the machine code, so it is never dropped.

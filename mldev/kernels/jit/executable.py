@@ -87,7 +87,7 @@ class _Script:
 
         self._header = [group, nb_inputs, len(ports), len(stretch.calls)]
         self._ports = [(places[buffer], buffer.size) for buffer in ports]
-        self._records = [list(call.record(group, places)) for call in stretch.calls]
+        self._records = [call.record(group, places) for call in stretch.calls]
         kernels = [call.kernel for call in stretch.calls]
         self.runner, *self._codes = compiled([_run, *kernels], stretch.cpu)
         self._tables: dict[Any, int] = {}
