@@ -199,17 +199,17 @@ class Dispatcher:
         return min(effects.delay, NEVER)
 
     def computed(self, run: Run, ops: list[Op], result: Result, now: int) -> None:
-        outputs, states, marks = list(result.outputs), result.states, result.marks
+        outputs, states, marks = iter(result.outputs), result.states, result.marks
         began: int = marks[0]
         took: int = marks[-1] - began
         run.took += took
         if len(ops) < run.nb_ops:  # The tries that raised took time too.
             run.took = max(run.took, now - run.started)
         for index in range(len(ops)):
-            op = ops[index]
+            op, own = ops[index], next(outputs)
             if op._line is not run:
                 continue
-            op._keep_result(outputs[index], None if states is None else states[index])
+            op._keep_result(own, None if states is None else states[index])
             if run.corrupted and op in run.corrupted:
                 corrupt(op._arrays(), run.corrupted.pop(op))
             if run.chained:

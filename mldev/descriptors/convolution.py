@@ -30,7 +30,7 @@ class _ConvolutionQueueDescriptor(WindowQueueDescriptor, WeightedQueueDescriptor
         raise NotImplementedError
 
     def formats(self, info: WorkloadInfo) -> Formats:
-        return attrs.evolve(super().formats(info), hybrid_rank=3)
+        return super().formats(info)._replace(hybrid_rank=3)
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)
@@ -61,7 +61,7 @@ class Convolution2dQueueDescriptor(_ConvolutionQueueDescriptor):
         # LiteRT quantizes symmetrically only for one plain group with one scale.
         is_plain = self.channel_axis(weights) == 0 and weights.shape[3] == data.shape[3]
         is_symmetric = is_plain and len(set(weights.scales)) == 1
-        return attrs.evolve(super().formats(info), hybrid_asymmetric=not is_symmetric)
+        return super().formats(info)._replace(hybrid_asymmetric=not is_symmetric)
 
     def layer(self, formats: Formats, x: View, weights: Values, bias: Values | None) -> View:
         down, across = self.slides(formats.input, weights.shape[2:4], self.dilation)

@@ -46,8 +46,7 @@ class FullyConnectedQueueDescriptor(WeightedQueueDescriptor):
 
     def formats(self, info: WorkloadInfo) -> Formats:
         formats = super().formats(info)
-        return attrs.evolve(
-            formats,
+        return formats._replace(
             rounding=self.rounding or ("float" if formats.weights.dtype.itemsize == 1 else "wide"),
             hybrid_asymmetric=self.asymmetric_quantize_inputs,
         )

@@ -27,6 +27,7 @@ class Program:
         self.graph = graph
         self._step = graph.batch_step
         self._has_unchecked_rows = graph.backend != "function"  # Its runner checks shapes.
+        self._gives_items = [info.dtype for info in graph.output_infos] == [object]
         self._input_infos = graph.input_infos + graph.optional_infos
         self._packings = (
             (Packing(graph.input_infos), Packing(graph.output_infos)) if packed else None
@@ -72,17 +73,17 @@ class Program:
     def _share_out(self, job: Job, returned: Any) -> tuple[Iterable[Outputs], Any]:
         """Each op's outputs, and their new states."""
         outputs, states = (returned, None) if job.states is None else returned
-        batches, groups = job.batches, job.nb_batches // self._step
+        batches = job.batches
         if self._packings is not None:
-            outputs = [_pack(self._packings[1], outputs, groups)]
-        elif len(batches) > 1 and self._has_unchecked_rows:
-            self.graph.check_rows(outputs, groups)
+            outputs = [_pack(self._packings[1], outputs, job.nb_batches // self._step)]
+        elif self._has_unchecked_rows and len(batches) > 1:
+            self.graph.check_rows(outputs, job.nb_batches // self._step)
         if len(batches) == 1:
             return [tuple(outputs)], states
-        if len(outputs) == outputs[0].ndim == 1 and outputs[0].dtype == object:
+        if self._gives_items and outputs[0].ndim == 1 and outputs[0].dtype == object:
             rows = _rows(outputs[0], batches)
             return rows.tolist() if isinstance(rows, np.ndarray) else list(map(list, rows)), states
-        return _Shares(list(map(_cut, outputs, repeat(batches)))), states
+        return _Shares([_cut(whole, batches) for whole in outputs]), states
 
 
 class _Shares:
@@ -148,8 +149,7 @@ def _rows(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
 
 def _cut(whole: Array, batches: Sequence[int]) -> Array | list[Array]:
     rows = _rows(whole, batches)
-    is_list = isinstance(rows, list)
-    largest = max(one.nbytes for one in rows) if is_list else whole.nbytes // len(rows)
+    largest = max(one.nbytes for one in rows) if type(rows) is list else whole.nbytes // len(rows)
     # A view keeps the whole alive, and with it the objects of all the other ops.
     if largest >= _OWN_MEMORY_BYTES or whole.dtype.hasobject:
         return [part.copy() for part in rows]

@@ -37,6 +37,9 @@ class Plan:
     """
 
     def __init__(self, network: Network) -> None:
+        # glibc returns freed blocks to the system until it has seen a larger one freed, and every
+        # layer and run would then fault its arrays' pages in anew. This one is never touched.
+        np.empty(2 * SUB_BATCH_BYTES, np.uint8)
         self._network, self._arena = network, Arena()
         self._constants = {index: value[np.newaxis] for index, value in network.constants.items()}
         boundary = [network.tensors[index] for index in (*network.inputs, *network.outputs)]
@@ -48,9 +51,6 @@ class Plan:
         computed = [index for workload in network.workloads for index in workload.outputs]
         sizes = [network.tensors[index].size for index in (*network.inputs, *computed)]
         self._sub_batch = max(1, SUB_BATCH_BYTES // max([1, *sizes]))
-        # glibc returns freed blocks to the system until it has seen a larger one freed, and every
-        # run would then fault its tensors' pages in anew. This one is never touched.
-        np.empty(2 * SUB_BATCH_BYTES, np.uint8)
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """Compute the outputs. Every array has the private leading axis that counts samples.

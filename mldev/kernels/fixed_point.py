@@ -42,9 +42,14 @@ def _nudged(values: Array) -> Array:
     """What truncates to `round_away(values)`."""
     # Adding a whole half would carry 0.49999997 up to 1. `clip` is a much quicker `copysign` here:
     # a value within the bounds is only doubled, and still truncates to 0.
-    under_half = float(np.nextafter(values.dtype.type(0.5), values.dtype.type(0)))
+    under_half = _under_half(values.dtype)
     nudged: Array = values + values.clip(-under_half, under_half)
     return nudged
+
+
+@functools.cache
+def _under_half(dtype: np.dtype[Any]) -> float:
+    return float(np.nextafter(dtype.type(0.5), dtype.type(0)))
 
 
 def quantize_multiplier(ratio: ArrayLike) -> tuple[Array, Array]:
@@ -83,12 +88,12 @@ def rescaler(multiplier: ArrayLike, exponent: ArrayLike, negatives: bool = True)
     factor = _array(multiplier, np.int32) * (left < 32)
     left = np.minimum(left, 31).astype(np.int32)
     halves = 2**30 + ((1 << right) >> 1 << 31)
-    shrinks = bool(right.all())
+    shrinks, grows = right.all(), left.any()
     tie, has_ties = (right > 0) * np.int64(2**31), negatives and right.any()
 
     def rescale(x: Array) -> Array:
         values = x.astype(np.int32)
-        total = (values << left if left.any() else values).astype(np.int64) * factor
+        total = (values << left if grows else values).astype(np.int64) * factor
         total = total + (np.where(total < 0, halves - tie, halves) if has_ties else halves)
         if shrinks:  # Vector units shift 32-bit lanes more easily.
             result: Array = (total >> 32).astype(np.int32) >> (right - 1).astype(np.int32)

@@ -6,7 +6,6 @@ A layer's geometry sees only `Arithmetic`, so it is written once for all of them
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -25,8 +24,7 @@ Values: TypeAlias = Any
 """Weights or a bias: an array if they are known at load, and else a view."""
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Formats:
+class Formats(NamedTuple):
     """The tensors around a layer, and its rules for rounding.
 
     A hybrid layer quantizes each slice of its input across the last `hybrid_rank` axes by itself.

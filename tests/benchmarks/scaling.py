@@ -198,12 +198,19 @@ async def memory_over_a_long_map(count=1_000_000):
 
 async def longest_stall(work):
     """The work's result, and the loop's longest wait with and without full garbage collections."""
-    task, waits = asyncio.ensure_future(work), []
+    task, waits, phases = asyncio.ensure_future(work), [], []
+
+    def note(phase, info):  # The loop may get its turn while a collection calls back.
+        if info["generation"] == 2:
+            phases.append(phase)
+
+    gc.callbacks.append(note)
     while not task.done():
-        before, start = gc.get_stats()[-1], time.perf_counter()
+        before, start = len(phases), time.perf_counter()
         await asyncio.sleep(0.001)
         wait = (time.perf_counter() - start - 0.001) * 1e3
-        waits.append((wait, wait if gc.get_stats()[-1] == before else 0))
+        waits.append((wait, wait if len(phases) == before else 0))
+    gc.callbacks.remove(note)
     whole, own = map(max, zip(*waits, strict=True))
     return task.result(), f"{whole:.1f} ms ({own:.1f} without full garbage collections)"
 

@@ -18,7 +18,7 @@ Body: TypeAlias = Callable[[Value, Value, Value], None]
 """Writes the code of a function of three int64 values."""
 
 _NB_ARGUMENTS = 3
-_FUNCTIONS_IN_A_MODULE = 3  # LLVM takes a millisecond or two to start on each module.
+_FUNCTIONS_IN_A_MODULE = 4  # LLVM takes a millisecond or two to start on each module.
 
 _addresses: dict[tuple[Body, Cpu], int] = {}
 _numbers = itertools.count()
