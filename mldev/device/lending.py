@@ -16,6 +16,8 @@ from mldev.device.logs import STUCK_SECONDS, log_own_wait, log_recursion
 from mldev.device.waiters import Waiters
 from mldev.errors import StateError
 
+_LAST_LOOK_SECONDS = 3600  # After it, a simulation can see that nothing is left to happen.
+
 
 class _Wait(NamedTuple):
     device: Driver
@@ -52,7 +54,7 @@ class Lender:
         self._waits.append(wait)
         driver.lenders[self] = None
         self._cancel_warning()
-        self._warning = driver.loop.call_later(STUCK_SECONDS, self._look_for_a_circle)
+        self._look_again(STUCK_SECONDS)
         # A stop that waits for this very run ends only if the function is not waiting for it.
         if not (is_stop and run in obstacles(ops())):
             for lender in [self] if device is driver else self._circle(device):
@@ -86,20 +88,30 @@ class Lender:
             self._warning.cancel()
             self._warning = None
 
-    def _look_for_a_circle(self) -> None:
-        """As in a database, one call in a deadlock fails, and the others can then go on."""
+    def _look_again(self, seconds: float) -> None:
+        self._warning = self.driver.loop.call_later(seconds, self._look_for_a_circle, seconds)
+
+    def _look_for_a_circle(self, waited: float) -> None:
+        """As in a database, one side of a deadlock fails, and the others can then go on."""
         self._warning = None
-        for wait in self._endless_waits():
-            if self in _awaited_through([wait], Lender._endless_waits):
-                why = f"model {self.run.model.name!r} awaits itself through another model"
-                wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
+        if self not in (awaited := _awaited_by([self])):
+            return
+        if waited < _LAST_LOOK_SECONDS:  # A task of the circle may come to be awaited later.
+            self._look_again(2 * waited)
+        endless = Lender._endless_waits
+        closing = [wait for wait in endless(self) if self in _awaited_through([wait], endless)]
+        for wait in closing:
+            why = f"model {self.run.model.name!r} awaits itself through another model"
+            wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
+        if not closing and waited == STUCK_SECONDS:
+            self._warn_of_circle(awaited)
+
+    def _warn_of_circle(self, awaited: Iterable[Lender]) -> None:
+        for lender in awaited:
+            if lender.run.model.exclusive and lender in _awaited_by([lender]):
+                log_recursion(lender.run.model.name)
                 return
-        if self in (awaited := _awaited_by([self])):
-            for lender in awaited:
-                if lender.run.model.exclusive and lender in _awaited_by([lender]):
-                    log_recursion(lender.run.model.name)
-                    return
-            log_own_wait(self.run.model.name)
+        log_own_wait(self.run.model.name)
 
     def _endless_waits(self) -> list[_Wait]:
         """The calls with no timeout that the function is seen to await."""

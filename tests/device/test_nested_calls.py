@@ -444,6 +444,30 @@ async def test_of_two_functions_that_come_to_await_each_other_one_fails(caplog):
     assert "has called itself" in caplog.text
 
 
+@virtual
+@pytest.mark.parametrize("delay", [0, 2, 100])
+async def test_a_circle_ends_however_many_calls_it_has_and_however_late_they_are_awaited(delay):
+    async def ask(other, items):
+        if not any(items):
+            return items
+        await asyncio.sleep(0.1)
+        calls = asyncio.gather(other(0), other(0), return_exceptions=True)
+        await asyncio.sleep(delay)
+        return [[getattr(outcome, "code", outcome) for outcome in await calls]]
+
+    @mldev.batch
+    async def left(items):
+        return await ask(right, items)
+
+    @mldev.batch
+    async def right(items):
+        return await ask(left, items)
+
+    outcomes = await asyncio.gather(left(1), right(1))
+    assert [0, 0] in outcomes
+    assert [mldev.ErrorCode.FLUSHED] * 2 in outcomes
+
+
 async def beside_a_long_run(device, function):
     """Calls `function`, whose engine another model takes at the first chance after 0.5, for 5."""
     outer = await device.deploy(graph_of(function))
