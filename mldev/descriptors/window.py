@@ -18,7 +18,8 @@ def as_tuples(value: Any) -> Any:
     """With Python's own integers. Anything malformed is left for `validate` to name."""
     if isinstance(value, np.ndarray | np.integer):
         value = value.tolist()
-    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+    is_listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return tuple(map(as_tuples, value)) if is_listed else value
 
 
 def as_pair(value: Any) -> Any:

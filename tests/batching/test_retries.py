@@ -1,9 +1,12 @@
 """A retry gives no wrong result, whatever the first try did to its items."""
 
 import asyncio
+import collections
+import contextlib
 import dataclasses
 import functools
 import io
+import tempfile
 import types
 import weakref
 from unittest import mock
@@ -20,6 +23,11 @@ pytestmark = pytest.mark.mldev_virtual
 class Request:
     value: object
     result: object = None
+
+
+class Tagged(dict):
+    def __init__(self):
+        self.value = 4
 
 
 class Document:
@@ -98,6 +106,18 @@ CHANGING = {
     ),
     "two neighbours that swap": (lambda: np.arange(50_000.0), swap_neighbours),
     "field of records": (lambda: np.full(3, 7, "i1,f8"), lambda rows: add_one(rows["f1"], 1)),
+    "attribute of a dict": (Tagged, double_value),
+    "order of keys": (
+        lambda: collections.OrderedDict.fromkeys([7, 8]),
+        lambda keys: keys.move_to_end(next(iter(keys))) or next(iter(keys)),
+    ),
+    "shape": (lambda: np.zeros(1), lambda array: array.resize(1, *array.shape) or 4 * array.ndim),
+    "record": (lambda: np.full(1, 7, "i1,f8")[0], lambda record: add_one(record, "f1")),
+    "mirrored image": (
+        lambda: np.full((300, 300, 3), 7)[..., ::-1],
+        lambda x: add_one(x, (9, 9, 0)),
+    ),
+    "beside an odd name": (lambda: types.SimpleNamespace(value=4, **{"": 0}), double_value),
     "member of a set": (lambda: {7}, lambda values: values.add(values.pop() + 1) or max(values)),
     "last of many records": (
         lambda: [{"n": 7} for _ in range(1000)],
@@ -116,6 +136,10 @@ HARMLESS = {
     "cache": (Document, lambda document: document.number),
     "large strided array": (lambda: np.ones((999, 999), "f4")[::2, ::3], lambda _: 8),
     "dates": (lambda: np.zeros(20_000, "M8[s]"), lambda _: 8),
+    "list that is swapped for its copy": (
+        lambda: {"headers": [(1, 2)]},
+        lambda scope: scope.update(headers=list(scope["headers"])) or 8,
+    ),
     "lazy resource": (LazyImage, lambda image: setattr(image, "is_loaded", True) or 8),
     "not a number": (lambda: [float("nan")] * 800, lambda values: len(values) // 100),
 }
@@ -158,6 +182,17 @@ async def test_an_item_that_cannot_be_checked_is_not_tried_again(make):
 @pytest.mark.parametrize("kind", HARMLESS)
 async def test_what_a_retry_can_repeat_costs_nobody_a_result(kind, guilty):
     assert await outcomes_beside_a_bad_item(*HARMLESS[kind], guilty) == [8] * 7
+
+
+async def test_a_named_temporary_file_is_wound_back():
+    def make():
+        file = files.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+        file.write(bytes(8))
+        file.seek(0)
+        return file
+
+    with contextlib.ExitStack() as files:
+        assert await outcomes_beside_a_bad_item(make, lambda file: len(file.read()), 3) == [8] * 7
 
 
 async def test_an_item_may_lead_to_itself_and_to_any_amount_of_data():
