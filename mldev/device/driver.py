@@ -163,8 +163,8 @@ class Driver:
 
     def may_compute_next_turn(self) -> bool:
         """Whether a worker wakes in the real loop's next turn, and no run has needed a thread."""
-        is_inline = self.clock.virtual is None and not self.threads.any_started
-        return self.crew is not None and self.crew.waking > 0 and is_inline
+        is_waking = self.crew is not None and self.crew.waking > 0
+        return is_waking and self.clock.virtual is None and not self.threads.any_started
 
     def require(self, call: str) -> DeviceState:
         """Raise unless `call` is allowed now, and return the state that it leads to."""
