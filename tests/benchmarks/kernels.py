@@ -82,13 +82,16 @@ async def time_infer(model, expected, count):
 
 
 async def fill_round(timer, count, seconds):
-    """Warm up, and find the count that lasts about `seconds`."""
-    while True:
+    """Warm up, and find the count that lasts about `seconds`. One long pause must not decide it."""
+
+    async def is_long():
         start = time.perf_counter()
         await timer(count)
-        if time.perf_counter() - start > seconds * 0.7:
-            return count
+        return time.perf_counter() - start > seconds * 0.7
+
+    while not (await is_long() and await is_long()):
         count *= 2
+    return count
 
 
 async def best_times(timers, least=1, seconds=0.1):
