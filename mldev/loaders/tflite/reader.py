@@ -346,13 +346,12 @@ def _type_name(tensor: Any) -> str:
     return _TYPE_NAMES.get(code := tensor.Type(), f"number {code}")
 
 
-def _checked_info(tensor: Any, type_name: str, quantization: Any = None) -> TensorInfo:
+def _checked_info(tensor: Any, kind: str, quantization: Any = None) -> TensorInfo:
     """One within the limits. A type that NumPy lacks counts as bytes."""
-    name, kind = _text(tensor.Name()), type_name.lower()
-    shape = _vector(tensor, "Shape")
+    name, shape = _text(tensor.Name()), _vector(tensor, "Shape")
     check_limit(f"rank of tensor {name!r}", len(shape), MAX_RANK)
     fields = _scale_fields(quantization, name, shape.tolist()) if quantization else {}
-    dtype = kind if kind in _PLAIN_TYPES else "uint8"
+    dtype = kind.lower() if kind.lower() in _PLAIN_TYPES else "uint8"
     info = TensorInfo(shape.tolist(), dtype, name=name, **fields)
     check_tensor_size(info)
     return info
@@ -366,11 +365,10 @@ def _scale_fields(table: Any, name: str, shape: list[int]) -> dict[str, Any]:
         raise ModelError(f"tensor {name!r} of shape {tuple(shape)} has {len(scales)} scales")
     if len(zero_points) > 1 and (zero_points == zero_points[0]).all():
         zero_points = zero_points[:1]
+    # Biases in some widely used files name an axis of their weights.
+    has_axis = len(scales) > 1 and len(shape) > 1
     return {
         "scale": scales,
         "zero_point": zero_points if len(zero_points) else 0,
-        # Biases in some widely used files name an axis of their weights.
-        "quantized_dimension": table.QuantizedDimension()
-        if min(len(shape), len(scales)) > 1
-        else 0,
+        "quantized_dimension": table.QuantizedDimension() if has_axis else 0,
     }
