@@ -2,20 +2,30 @@ cimport cython
 
 cdef frozenset _CONSTANTS
 cdef long long _MOST_MEMBERS, _MOST_ARRAY_BYTES, _COPIED_BYTES
-cdef object _SHARED, _ndarray, _bytes_of
+cdef object _FURTHER_ON, _ndarray, _bytes_of
 
 @cython.final
-cdef class Imprints:
-    cdef list _members, _seen
-    cdef dict _owner_of, _sizes
-    cdef object _by_owner
-    cdef long long _nb_items
-    cdef list _descend(self, list level)
-    cdef _note(self, object owner, object value, list below)
-    cdef _keep(self, object owner, list members, list below)
+cdef class Imprint:
+    cdef readonly list marks, undo, kept
+    cdef readonly bint is_whole
+    cdef long long nb_members, array_bytes
 
-cdef _state(object value)
+@cython.final
+cdef class Look:
+    cdef object _items
+    cdef dict _shared, _owner_of, _described
+    cdef list _below
+    cdef readonly list _imprints
+    @cython.locals(imprint=Imprint)
+    cdef _start(self, object items)
+    @cython.locals(imprint=Imprint, level=list, index=Py_ssize_t)
+    cdef _descend(self)
+    @cython.locals(members=list)
+    cdef _describe(self, Imprint imprint, object value, bint is_item)
+    cdef _put_below(self, Imprint imprint, object member)
+
 cdef bint _is_constant(object value) noexcept
-cpdef _of_container(object container, object value)
-@cython.locals(nbytes=cython.longlong)
-cpdef _of_array(object value)
+@cython.locals(members=list)
+cdef list _members(Imprint imprint, object value, bint is_item)
+@cython.locals(nbytes=cython.longlong, members=list)
+cdef list _of_array(Imprint imprint, object value)

@@ -1,38 +1,41 @@
 """A run that raises is tried again in parts, so that only the guilty op fails."""
 
+from itertools import compress
+
 from mldev.core.job import Job
 from mldev.core.op import Op
 from mldev.core.runs import Run
-from mldev.device.imprints import Imprints
+from mldev.device.imprints import Look
 
 
 class Tries:
     """The parts of a run that are still to be computed. At first that is all of it."""
 
-    __slots__ = ("_imprints", "_parts", "_shares_items", "ops", "run")
+    __slots__ = ("_look", "_parts", "_shared", "_shares_items", "ops", "run")
 
     def __init__(self, run: Run, shares_items: bool) -> None:
         self.run = run
         self.ops = run.ops()  # Those of the present try, or none once all is done.
         self._parts: list[list[Op]] = []
         self._shares_items = shares_items
-        self._imprints: Imprints | None = None
+        self._look: Look | None = None
+        self._shared: dict[int, object] = {}
 
     def job(self) -> Job:
         job = self.run.job(self.ops)
-        if self._shares_items and self._imprints is None and len(self.ops) > 1:
-            self._imprints = Imprints(self.ops, job.inputs)
+        if self._shares_items and len(self.ops) > 1:
+            self._look = Look(job.inputs, self._shared)
         return job
 
     def has_more(self) -> bool:
         return bool(self._parts)
 
     def move_on(self) -> None:
-        self.ops = []
+        self.ops, self._look = [], None
         while self._parts and not self.ops:
             self.ops = self.run.remaining(self._parts.pop())
         if not self.ops:
-            self._imprints = None  # An idle worker keeps no items.
+            self._shared.clear()  # An idle worker keeps no items.
 
     def halve(self) -> None:
         middle = len(self.ops) // 2
@@ -43,5 +46,4 @@ class Tries:
 
     def spoilt_ops(self) -> list[Op]:
         """Those whose objects the latest try has changed, so that they cannot be tried again."""
-        spoilt = self._imprints.spoilt(self.ops) if self._imprints else ()
-        return [op for op in self.ops if op in spoilt]
+        return list(compress(self.ops, self._look.changed())) if self._look else []

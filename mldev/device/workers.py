@@ -18,8 +18,8 @@ MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets ot
 _GRAPHS_OWN = (ErrorCode.INVALID_INPUT, ErrorCode.INVALID_OUTPUT)
 _SPOILT = (
     "model {!r} raised {} for the run that this op was in, and cannot try the op again, because "
-    "its objects have been changed or used up, or are too large to check. Have the function work "
-    "on copies"
+    "its objects have been changed or used up, or cannot be checked. Pass data that can be "
+    "pickled, and have the function work on copies"
 )
 
 

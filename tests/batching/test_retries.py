@@ -6,13 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import io
+import pathlib
+import re
+import socket
 import tempfile
+import threading
 import types
 import weakref
 from unittest import mock
 
 import numpy as np
+import pandas as pd
+import pydantic
 import pytest
+from google.protobuf.duration_pb2 import Duration
+from PIL import Image
 
 import mldev
 
@@ -37,13 +45,27 @@ class Document:
     def number(self):
         return int(self.text)
 
+    @functools.cached_property
+    def numbers(self):
+        return [int(self.text)]
 
-class LazyImage:
+
+class Tally:
+    """A callable and a context manager, with all of its data private."""
+
     def __init__(self):
-        self.is_loaded = False
+        self._count = 7
 
     def __enter__(self):
         return self
+
+    def __call__(self):
+        self._count += 1
+        return self._count
+
+
+class Query(pydantic.BaseModel):
+    value: int = 4
 
 
 class Unhashable(type):
@@ -73,6 +95,48 @@ def add_one(values, place):
 def swap_neighbours(array):
     array[[7, 8]] = array[[8, 7]]
     return array[7]
+
+
+def counter():
+    count = 7
+
+    def following():
+        nonlocal count
+        return (count := count + 1)
+
+    return following
+
+
+def double_column(frame):
+    frame.loc[:, "n"] *= 2
+    return frame["n"].iloc[0]
+
+
+def brighten(image):
+    image.putpixel((1, 1), image.getpixel((1, 1)) + 1)
+    return image.getpixel((1, 1))
+
+
+def lengthen(duration):
+    duration.seconds += 1
+    return duration.seconds
+
+
+def append_to(file):
+    file.seek(0, io.SEEK_END)
+    file.write(b"x")
+    return file.tell()
+
+
+def photo(kind="PNG", shade=8):
+    Image.new("L", (300, 300), shade).save(file := io.BytesIO(), kind, lossless=True)
+    return file
+
+
+def noisy_photo_cut_short():
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64), dtype="u1")
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    return io.BytesIO(file.getvalue()[:-500])
 
 
 # How to make an item, and a use of it that gives 8 the first time.
@@ -123,14 +187,34 @@ CHANGING = {
         lambda: [{"n": 7} for _ in range(1000)],
         lambda records: add_one(records[-1], "n"),
     ),
+    "private attribute": (Tally, Tally.__call__),
+    "bound method": (lambda: Tally().__call__, lambda method: method()),
+    "closure": (counter, lambda following: following()),
+    "data frame": (lambda: pd.DataFrame({"n": [4], "word": ["a"]}), double_column),
+    "image": (lambda: Image.new("L", (300, 300), 7), brighten),
+    "message": (lambda: Duration(seconds=7), lengthen),
+    "validated record": (Query, double_value),
+    "written file": (lambda: io.BytesIO(bytes(7)), append_to),
+    "mask": (
+        lambda: np.ma.array([7, 8, 9], mask=[False] * 3),
+        lambda x: x.__setitem__(x.argmin(), np.ma.masked) or x.min(),
+    ),
+    "attribute of a counter": (
+        lambda: (vars(words := collections.Counter()).update(value=4), words)[1],
+        double_value,
+    ),
+    "which of its lists is current": (
+        lambda: {"all": (lists := [[7], [8], [9]]), "now": [lists[0]]},
+        lambda one: one["now"].append(one["all"][one["now"].pop()[0] - 6]) or one["now"][0][0],
+    ),
+    "sign of zero": (lambda: [0.0], lambda x: x.append(-x.pop()) or -np.copysign(8, x[0])),
 }
 HARMLESS = {
     "array": (lambda: np.full(2, 4.0), np.sum),
     "file": (lambda: io.BytesIO(bytes(8)), lambda file: len(file.read())),
     "upload": (lambda: Request(io.BytesIO(bytes(8))), lambda one: len(one.value.read())),
-    "mock": (mock.MagicMock, lambda _: 8),
+    "mock": (mock.Mock, lambda _: 8),
     "dead proxy": (lambda: [weakref.proxy(Document())], lambda _: 8),
-    "odd class": (Unhashable("Odd", (), {}), lambda _: 8),
     "texts": (lambda: np.full(40_000, "a" * 20, "T"), lambda _: 8),
     "padded records": (lambda: np.zeros(9, np.dtype("i1,f8", align=True))[::2], lambda _: 8),
     "cache": (Document, lambda document: document.number),
@@ -140,7 +224,26 @@ HARMLESS = {
         lambda: {"headers": [(1, 2)]},
         lambda scope: scope.update(headers=list(scope["headers"])) or 8,
     ),
-    "lazy resource": (LazyImage, lambda image: setattr(image, "is_loaded", True) or 8),
+    "cache that is changed": (Document, lambda document: document.numbers.pop()),
+    "data frame": (
+        lambda: pd.DataFrame({"n": [8] * 20_000, "word": "abcde", "day": pd.Timestamp(0)}),
+        lambda frame: frame.groupby("word")["n"].max().loc["abcde"],
+    ),
+    "image": (lambda: Image.new("P", (300, 300), 8), lambda image: image.getpixel((1, 1))),
+    "image file": (lambda: Image.open(photo()), lambda image: np.asarray(image).max()),
+    "image file of another kind": (
+        lambda: {"photo": Image.open(photo("WEBP"))},
+        lambda one: np.asarray(one["photo"]).max(),
+    ),
+    "image file that is changed": (lambda: Image.open(photo(shade=7)), brighten),
+    "message": (lambda: Duration(seconds=8), lambda duration: duration.seconds),
+    "validated record": (lambda: Query(value=8), lambda query: query.value),
+    "path": (lambda: pathlib.Path("a", "12345678.txt"), lambda path: len(str(path)) - 6),
+    "parts of a program": (
+        lambda: [threading.Lock(), asyncio.Future(), asyncio.Event(), re.compile("a"), np, len],
+        lambda _: 8,
+    ),
+    "read-only array of any size": (lambda: np.broadcast_to(8, 1 << 40), lambda x: x[0]),
     "not a number": (lambda: [float("nan")] * 800, lambda values: len(values) // 100),
 }
 
@@ -171,8 +274,15 @@ async def test_only_the_items_that_were_changed_are_not_tried_again(kind, guilty
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: iter([8]), lambda: [0] * 100_001, lambda: [[0] * 60_000, [0] * 60_000]],
-    ids=["iterator", "long list", "lists that add up"],
+    [
+        lambda: iter([8]),
+        lambda: [0] * 100_001,
+        lambda: [[0] * 60_000, [0] * 60_000],
+        lambda: [np.empty(150 << 20, "u1"), np.empty(150 << 20, "u1")],
+        lambda: Request(socket.socket.__new__(socket.socket)),
+        Unhashable("Odd", (), {}),
+    ],
+    ids=["iterator", "long list", "lists that add up", "arrays that add up", "socket", "odd class"],
 )
 async def test_an_item_that_cannot_be_checked_is_not_tried_again(make):
     assert all(map(is_spoilt, await outcomes_beside_a_bad_item(make, lambda _: 8, 3)))
@@ -193,6 +303,24 @@ async def test_a_named_temporary_file_is_wound_back():
 
     with contextlib.ExitStack() as files:
         assert await outcomes_beside_a_bad_item(make, lambda file: len(file.read()), 3) == [8] * 7
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+async def test_a_broken_image_fails_with_its_own_error_and_alone(on_disk, tmp_path):
+    @mldev.batch
+    def brightest(images):
+        return [np.asarray(image).max() for image in images]
+
+    sources = [photo(), noisy_photo_cut_short(), photo(), photo()]
+    if on_disk:
+        for index, file in enumerate(sources):
+            sources[index] = tmp_path / str(index)
+            sources[index].write_bytes(file.getvalue())
+    with contextlib.ExitStack() as opened:
+        calls = [brightest(opened.enter_context(Image.open(source))) for source in sources]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert "truncated" in str(outcomes.pop(1))
+    assert outcomes == [8] * 3
 
 
 async def test_an_item_may_lead_to_itself_and_to_any_amount_of_data():
