@@ -100,7 +100,7 @@ class Lender:
             self._look_again(2 * waited)
         endless = Lender._endless_waits
         closing = [wait for wait in endless(self) if self in _awaited_through([wait], endless)]
-        why = f"model {self.run.model.name!r} awaits itself through another model"
+        why = f"model {self.run.model.name!r} awaits itself through a task or another model"
         for wait in closing:
             wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
         if not closing and waited == STUCK_SECONDS:

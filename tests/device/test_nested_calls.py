@@ -6,6 +6,7 @@ import sys
 import time
 from functools import partial
 
+import anyio
 import pytest
 
 import mldev
@@ -383,6 +384,67 @@ async def test_a_function_that_awaits_itself_is_told_that_it_needs_concurrent():
     assert await count(0) == 0
 
 
+async def in_a_task_group(call, delay):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(call())
+        await pause(delay)
+
+
+async def in_a_task_group_of_anyio(call, delay):
+    async with anyio.create_task_group() as group:
+        group.start_soon(call)
+        await pause(delay)
+
+
+async def by_wait(call, delay):
+    task = asyncio.create_task(call())
+    await pause(delay)
+    await asyncio.wait([task, asyncio.create_task(asyncio.sleep(0))])
+    task.result()
+
+
+async def behind_a_shield(call, delay):
+    shielded = asyncio.shield(call())
+    await pause(delay)
+    await shielded
+
+
+async def pause(delay):
+    if delay:
+        await asyncio.sleep(delay)
+
+
+@virtual
+@pytest.mark.parametrize("delay", [0, 5])
+@pytest.mark.parametrize(
+    "join", [in_a_task_group, in_a_task_group_of_anyio, by_wait, behind_a_shield]
+)
+async def test_a_function_that_joins_a_call_of_itself_is_told_why_it_cannot(join, delay):
+    @mldev.batch
+    async def again(items):
+        if items == ["first"]:
+            await join(lambda: again("second"), delay)
+        return items
+
+    (error,) = await asyncio.gather(again("first"), return_exceptions=True)
+    assert "concurrent=True" in repr(error)
+    assert await again("third") == "third"
+
+
+@virtual
+async def test_a_function_may_race_a_call_of_itself_against_something_that_ends():
+    tasks = []
+
+    @mldev.batch
+    async def again(items):
+        if items == ["first"]:
+            tasks.extend(map(asyncio.create_task, [again("second"), asyncio.sleep(5)]))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return items
+
+    assert (await again("first"), await tasks[0]) == ("first", "second")
+
+
 @virtual
 @pytest.mark.parametrize("awaited", [True, False])
 async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(awaited, caplog):
@@ -405,8 +467,9 @@ async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(a
 @pytest.mark.parametrize("between", ["nothing", "its device", "another device"])
 async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, between, caplog):
     async def outer(rows):
-        async with asyncio.TaskGroup() as group:
-            task = group.create_task(way(home, called, rows))
+        task, done = asyncio.create_task(way(home, called, rows)), asyncio.Event()
+        task.add_done_callback(lambda _: done.set())
+        await done.wait()
         return task.result()
 
     async with Device() as home, Device() as other:
@@ -436,7 +499,7 @@ async def test_of_two_functions_that_come_to_await_each_other_one_fails(caplog):
     assert await asyncio.gather(left(1), right(0)) == [0, 0]  # A long wait alone is no circle.
     result, failure = await asyncio.gather(left(1), right(1), return_exceptions=True)
     assert (result, caplog.text) == (0, "")
-    assert "'right' awaits itself through another model" in str(failure)
+    assert "'right' awaits itself through a task or another model" in str(failure)
 
     patience = 20  # A timeout ends the circle by itself.
     failure, result = await asyncio.gather(left(1), right(1), return_exceptions=True)
@@ -648,7 +711,9 @@ async def test_such_a_wait_in_a_task_ends_or_else_is_logged(what, awaited, caplo
 
     async def in_a_task(*arguments):
         tasks.append(asyncio.create_task(ENDLESS[what](*arguments)))
-        await (asyncio.wait(tasks) if awaited else asyncio.sleep(0.5))
+        done = asyncio.Event()
+        tasks[0].add_done_callback(lambda _: done.set())
+        await (done.wait() if awaited else asyncio.sleep(0.5))
 
     async with Device() as device:
         session = await deploy_waiting_for(device, in_a_task)
