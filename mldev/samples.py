@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -21,6 +21,9 @@ from mldev.tensor import Array, TensorInfo
 
 SampleState: TypeAlias = Literal["keep"] | StateOption
 """As the `state` of `load`. With "keep" or a mapping, the samples are the steps of one stream."""
+
+_ROWS_TRIED = 4
+_SEARCHED_AT_ONCE = 1 << 20  # Bytes.
 
 
 def for_samples(graph: Graph, state: SampleState) -> Graph:
@@ -185,6 +188,50 @@ def split_samples(graph: Graph, arrays: Sequence[Array]) -> list[list[Array]]:
         [array[at, ...] if count else array for array, count in zip(arrays, counts, strict=True)]
         for at in range(max(count or 1 for count in counts))
     ]
+
+
+def require_separate_rows(graph: Graph, paths: Sequence[Path], *, convert_floats: bool) -> None:
+    """Refuse to take rows for samples if a few of them give other results together than apart."""
+    if not graph.batched or graph.independent_rows or graph.state is not None:
+        return
+    with open_samples(graph, paths, convert_floats=convert_floats) as samples:
+        rows = [] if samples.stacked else _differing_rows(graph, samples)
+    if len(rows) < 2:
+        return
+    try:
+        together = graph.run(_joined(rows), len(rows))
+        apart = _joined([graph.run(row, 1) for row in rows])
+    except Exception:  # Then only one reading can work, and the command itself shows which.
+        return
+    if not all(map(_is_alike, together, apart)):
+        raise ValidationError(
+            f"{graph.name!r} gives other results for rows together than apart. Pass --no-batched "
+            "if axis 0 is part of one input, such as its time, or --batched if it counts samples"
+        )
+
+
+def _differing_rows(graph: Graph, samples: Samples) -> list[list[Array]]:
+    """Equal rows, such as the silence that starts a recording, may hide what they do to others."""
+    first: list[list[Array]] = []
+    for piece in samples.read(max(1, _SEARCHED_AT_ONCE // samples.group_size)):
+        for row in split_samples(graph, piece):
+            if len(first) < 2 or not all(map(np.array_equal, row, first[-1])):
+                first.append(row)
+            if len(first) == _ROWS_TRIED:
+                return first
+    return first
+
+
+def _joined(rows: Sequence[Any]) -> list[Array]:
+    return [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
+
+
+def _is_alike(one: Array, other: Array) -> bool:
+    """A runtime's rounding depends a little on how many rows it has."""
+    if one.shape != other.shape or one.dtype.kind not in "iuf":
+        return np.array_equal(one, other)
+    size = np.abs(one, dtype=float).max(where=np.isfinite(one), initial=0)
+    return np.allclose(one, other, rtol=0, atol=size / 100, equal_nan=True)
 
 
 def _names(inputs: Sequence[TensorInfo]) -> str:

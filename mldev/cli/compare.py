@@ -23,7 +23,7 @@ from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shor
 from mldev.debugging import Comparison, Difference, Finding
 from mldev.debugging.comparison import DEFAULT_FLOAT_TOLERANCE
 from mldev.debugging.tracing import read_inputs
-from mldev.samples import for_samples
+from mldev.samples import for_samples, require_separate_rows
 
 
 def compare(
@@ -60,6 +60,8 @@ def compare(
     """
     graph = open_graph(model, "native", rounding, shapes, batched=batched, signature=signature)
     graph = for_samples(graph, parse_state(state))
+    if batched is None:
+        require_separate_rows(graph, inputs, convert_floats=quantize)
     result = debugging.compare(
         graph,
         read_inputs(graph, inputs, convert_floats=quantize),

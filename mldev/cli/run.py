@@ -30,7 +30,7 @@ from mldev.cli.output import (
     progress_bar,
 )
 from mldev.offline import run_samples
-from mldev.samples import for_samples, open_samples
+from mldev.samples import for_samples, open_samples, require_separate_rows
 
 
 def run(
@@ -61,6 +61,8 @@ def run(
     claim([output], [model, *inputs])
     graph = open_graph(model, backend, rounding, shapes, batched=batched, signature=signature)
     graph = for_samples(graph, parse_state(state))
+    if batched is None:
+        require_separate_rows(graph, inputs, convert_floats=quantize)
     with (
         open_samples(graph, inputs, convert_floats=quantize) as samples,
         progress_bar(graph.name, samples.groups * graph.batch_step) as advance,

@@ -21,7 +21,7 @@ from mldev.cli.options import (
 )
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table
 from mldev.debugging.tracing import read_inputs, trace_key, trace_samples
-from mldev.samples import for_samples
+from mldev.samples import for_samples, require_separate_rows
 
 
 def trace(
@@ -50,6 +50,8 @@ def trace(
     claim([output], [model, *inputs])
     graph = open_graph(model, "native", rounding, shapes, batched=batched, signature=signature)
     graph = for_samples(graph, parse_state(state))
+    if batched is None:
+        require_separate_rows(graph, inputs, convert_floats=quantize)
     traced = trace_samples(graph, read_inputs(graph, inputs, convert_floats=quantize))
     records, groups = traced.records, traced.groups
     if output is None:

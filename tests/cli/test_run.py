@@ -100,7 +100,7 @@ def test_onnx_samples_never_share_a_run():
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
     Path("m.onnx").write_bytes(model.SerializeToString())
     np.save("a.npy", A)
-    assert mldev("run m.onnx a.npy -o out.npy").status == 0
+    assert mldev("run m.onnx a.npy -o out.npy --batched").status == 0
     np.testing.assert_array_equal(np.load("out.npy"), np.ones_like(A), strict=True)
 
 

@@ -193,3 +193,33 @@ def test_profile_and_load_take_an_unbatched_model():
         )
         total = harness.run(scenario).total
         assert (total.completed, total.failed) == (10, 0)
+
+
+def save_model_of_rows(body):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N, 2] x) => (float[M, 2] y) {{ {body} }}"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+
+
+@pytest.mark.parametrize("silence", [0, 200_000])
+def test_run_asks_what_axis_0_is_if_rows_affect_each_other(silence):
+    save_model_of_rows("axis = Constant<value = int64 {0}>()  y = CumSum(x, axis)")
+    np.save("x.npy", rows := np.pad(X, [(silence, 0), (0, 0)]))
+    mldev("run m.onnx x.npy -o y.npy").assert_refused("--no-batched", "--batched")
+    assert result("m.onnx x.npy --no-batched") == rows.cumsum(0).tolist()
+
+
+def test_run_takes_rows_for_samples_if_told_to_or_if_that_changes_nothing():
+    save_model_of_rows("y = ReduceMax<axes = [0]>(x)")
+    mldev("run m.onnx x.npy -o y.npy").assert_refused("--no-batched")
+    assert result("m.onnx x.npy --batched") == X.tolist()
+    save_model_of_rows("y = Neg(x)")
+    assert result("m.onnx x.npy") == (-X).tolist()
+
+
+@pytest.mark.parametrize("line", ["run {} -o y.npy", "trace {}", "compare {} x.npy"])
+def test_each_command_asks_about_a_tflite_files_rows(line):
+    rows, sums = Tensor((None, 2), name="rows"), Tensor((None, 2), name="sums")
+    model = build(Op("CUMSUM", [rows, constant(0, "int32")], [sums], "CumsumOptions"))
+    Path("sums.tflite").write_bytes(model)
+    mldev(line.format("sums.tflite x.npy")).assert_refused("--no-batched", "--batched")
