@@ -11,6 +11,8 @@ from mldev.engines.program import Outcome, Program
 from mldev.engines.threads import Threads
 
 _HOP_NS = 300_000  # To a thread and back, with the caches that this leaves cold.
+# A lone engine has no other to work beside, and a thread that is seldom used is slow to wake.
+_LONE_ENGINE_NS = 1_000_000
 
 _function_tasks: set[asyncio.Task[Outcome]] = set()  # The loop holds only weak references.
 
@@ -81,7 +83,10 @@ class ThreadEngine(InlineEngine):
         self.chains = graph.state is None and (
             self._is_native or graph.backend in ("litert", "onnxruntime")
         )
-        self._quick_batches = 0
+        self._quick_batches, self._quick_ns, self._was_slow = 0, _HOP_NS, False
+
+    def resize(self, engines: int) -> None:
+        self._quick_ns = _LONE_ENGINE_NS if self._is_native and engines == 1 else _HOP_NS
 
     def start(self, job: Job, order: Order) -> None:
         nb_batches = job.nb_batches
@@ -95,8 +100,10 @@ class ThreadEngine(InlineEngine):
 
     def _learn(self, nb_batches: int, order: Order, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
-            if outcome.marks[-1] - outcome.marks[0] < _HOP_NS:
+            is_slow = outcome.marks[-1] - outcome.marks[0] >= self._quick_ns
+            if not is_slow:
                 self._quick_batches = max(self._quick_batches, nb_batches)
-            else:
+            elif self._was_slow:  # One slow run may be a stall of the host.
                 self._quick_batches = min(self._quick_batches, nb_batches - 1)
+            self._was_slow = is_slow
         order.deliver(outcome)
