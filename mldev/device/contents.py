@@ -29,7 +29,7 @@ _BUFFERS = bytearray, memoryview, array.array, pickle.PickleBuffer, np.void
 _FILES = io.IOBase, tempfile._TemporaryFileWrapper  # That of `NamedTemporaryFile`.
 _UPLOADS = io.BytesIO, tempfile.SpooledTemporaryFile
 # Parts of the program, which hold none of an item's data.
-_FIXTURES: tuple[type, ...] = (
+_FIXTURES: Any = (
     *(type, types.ModuleType, types.CodeType, np.dtype, asyncio.AbstractEventLoop),
     *(weakref.ref, *weakref.ProxyTypes, type(threading.Lock()), type(threading.RLock())),
 )
