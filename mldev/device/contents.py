@@ -25,6 +25,7 @@ import numpy as np
 Undo: TypeAlias = list[Callable[[], object]]
 _Reader: TypeAlias = Callable[[Any, Undo], list[Any] | None]
 
+_LEFT_OUT: tuple[Any, ...] = None, None, None  # What `__reduce__` need not return.
 _BUFFERS = bytearray, memoryview, array.array, pickle.PickleBuffer, np.void
 _FILES = io.IOBase, tempfile._TemporaryFileWrapper  # That of `NamedTemporaryFile`.
 _UPLOADS = io.BytesIO, tempfile.SpooledTemporaryFile
@@ -38,9 +39,10 @@ _FIXTURES: Any = (
 def contents_of(value: object, is_item: bool, undo: Undo) -> list[Any] | None:
     """The objects that make up its state, or None if nobody can tell. It may raise anything."""
     kind: Any = type(value)
-    if issubclass(kind, _FILES if is_item else _UPLOADS):  # Another file may be anybody's.
+    read = _reader(kind)
+    if read is _of_file and (is_item or issubclass(kind, _UPLOADS)):  # Others may be anybody's.
         _wind_back(value, undo)
-    return _reader(kind)(value, undo)
+    return read(value, undo)
 
 
 @functools.lru_cache(256)
@@ -72,14 +74,15 @@ def _reader(kind: Any) -> _Reader:
 
 def _of_instance(reduce: Any, caches: list[str], value: Any, undo: Undo) -> list[Any]:
     attributes = getattr(value, "__dict__", {})
-    undo += [partial(attributes.pop, name, None) for name in caches if name not in attributes]
-    if isinstance(recipe := reduce(value), str):  # It is a global.
+    for name in caches:
+        if name not in attributes:
+            undo.append(partial(attributes.pop, name, None))
+    recipe: str | tuple[Any, ...] = reduce(value)
+    if isinstance(recipe, str):  # It is a global.
         return [id(value)]
-    _, arguments, *rest = recipe
-    members = list(arguments)
-    for part in rest:
-        members += part if isinstance(part, Iterator) else [part]
-    if all(part is not attributes for part in rest):  # A `Counter`, for one, leaves them out.
+    arguments, state, elements, pairs = (recipe + _LEFT_OUT)[1:5]
+    members = [*arguments, state, *(elements or ()), *(pairs or ())]
+    if state is not attributes:  # A `Counter`, for one, leaves them out.
         members += [held for name, held in attributes.items() if not name.startswith("_")]
     return members
 

@@ -7,47 +7,46 @@ before the call, and another if it fails. Whatever a look cannot see counts as c
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import takewhile
+from operator import is_not
 from typing import Any
 
 import numpy as np
 
 from mldev.device.contents import Undo, contents_of
 
-# Of an op's items, and of all that they lead to.
-_MOST_MEMBERS = 100_000
-_MOST_ARRAY_BYTES = 256 << 20
-
+_MOST_MEMBERS = 100_000  # Of an op's items, and of all that they lead to.
+_BYTES_A_MEMBER = (256 << 20) // _MOST_MEMBERS  # So that arrays count too.
 _COPIED_BYTES = 64 << 10  # Larger arrays are summed, which takes no memory.
 _ROW_WORDS = 509  # A prime, so that no image's lines or channels keep step with the rows.
 _CONSTANTS = frozenset({str, bytes, int, float, bool, complex, type(None)})
-_FURTHER_ON = object()  # The mark of a member that the next level describes.
+_DEFERRED = object()  # The mark of a member that the next level describes.
+_END = object()  # It follows the marks of a value, and is followed by their owner.
 _ndarray, _bytes_of = np.ndarray, np.ndarray.tobytes
 
 
-class Imprint:
-    """One op's items, as a flat list of marks: an item may hold thousands of containers."""
-
-    def __init__(self) -> None:
-        self.marks: list[Any] = []
-        self.undo: Undo = []
-        self.kept: list[object] = []
-        self.nb_members = self.array_bytes = 0
-        self.is_whole = True
-
-
 class Look:
-    """At the items of several ops, level by level.
+    """At the items of several ops, level by level. An *owner* is the index of an op.
 
-    What more than one op leads to, such as their tenant, is none's own and may change. It is added
-    to `shared`, by its `id`, so that a look at fewer ops still knows.
+    It leaves one flat list of marks, which spares the garbage collector an object for each
+    container. What more than one op leads to, such as their tenant, is none's own and may change.
+    That is added to `shared`, by its `id`, so that a look at fewer ops still knows.
     """
 
     def __init__(self, items: Sequence[Iterable[object]], shared: dict[int, object]) -> None:
         self._items, self._shared = items, shared
-        self._owner_of: dict[int, Imprint] = {}
+        self._marks: list[Any] = []
+        self._nb_members = [0] * len(items)
+        self._undo: Undo = []
+        self._addressed: list[object] = []  # Kept, so that no other array gets one's address.
+        self._owner_of: dict[int, int] = {}
         self._described: dict[int, object] = {}
-        self._below: list[Any] = []  # Imprints and their members, in turn.
-        self._imprints = [self._start(own) for own in items]
+        self._below: list[Any] = []  # Owners and their members, in turn.
+        for owner in range(len(items)):
+            for item in items[owner]:
+                if not _is_constant(item):
+                    self._describe(owner, item, True)
         while self._below:
             self._descend()
         self._owner_of.clear()
@@ -55,65 +54,96 @@ class Look:
 
     def changed(self) -> list[bool]:
         """For each op, whether its items differ now. What only read them is undone first."""
-        for imprint in filter(None, self._imprints):
-            for step in imprint.undo:
-                with contextlib.suppress(Exception):  # The second look shows what is left.
-                    step()
+        for step in self._undo:
+            with contextlib.suppress(Exception):  # The second look shows what is left.
+                step()
         again = Look(self._items, self._shared)
-        return list(map(_differ, self._imprints, again._imprints))
+        return list(map(_differ, self.imprints(), again.imprints()))
 
-    def _start(self, items: Iterable[object]) -> Imprint | None:
-        imprint = None
-        for item in items:
-            if not _is_constant(item):
-                imprint = imprint or Imprint()
-                self._describe(imprint, item, True)
-        return imprint
+    def imprints(self) -> list[list[Any] | None]:
+        """Each op's marks, or None if they are not the whole of its items."""
+        imprints: list[list[Any]] = [[] for _ in self._items]
+        marks = iter(self._marks)
+        while of_value := list(takewhile(partial(is_not, _END), marks)):
+            imprints[next(marks)] += of_value
+        return [own if self._is_whole(owner) else None for owner, own in enumerate(imprints)]
+
+    def _is_whole(self, owner: int) -> bool:
+        return self._nb_members[owner] <= _MOST_MEMBERS
 
     def _descend(self) -> None:
         level, self._below = self._below, []
         for index in range(0, len(level), 2):
-            imprint, value = level[index], level[index + 1]
+            owner, value = level[index], level[index + 1]
             key = id(value)
             if key in self._shared or key in self._described:
-                imprint.marks.append(value)
-            else:
+                self._marks.append(value)
+                self._end_value(owner)
+            elif self._is_whole(owner):
                 self._described[key] = value
-                self._describe(imprint, value, False)
+                self._describe(owner, value, False)
 
-    def _describe(self, imprint: Imprint, value: Any, is_item: bool) -> None:
-        if not imprint.is_whole:
-            return
-        imprint.marks.append(type(value))
+    def _describe(self, owner: int, value: Any, is_item: bool) -> None:
+        self._marks.append(type(value))
         try:
-            members = _members(imprint, value, is_item)
+            members = self._members(owner, value, is_item)
         except Exception:  # It cannot be pickled, say.
             members = None
-        if members is None or imprint.nb_members + len(members) > _MOST_MEMBERS:
-            imprint.is_whole = False
-            return
-        imprint.nb_members += len(members)
-        imprint.marks.append(len(members))
-        for member in members:
-            if _is_constant(member):
-                imprint.marks.append(member)
-            else:
-                self._put_below(imprint, member)
+        self._nb_members[owner] += _MOST_MEMBERS + 1 if members is None else len(members)
+        if members and self._is_whole(owner):
+            for member in members:
+                self._marks.append(member if _is_constant(member) else self._defer(owner, member))
+        self._end_value(owner)
 
-    def _put_below(self, imprint: Imprint, member: object) -> None:
-        imprint.marks.append(_FURTHER_ON)
-        self._below.append(imprint)
+    def _end_value(self, owner: int) -> None:
+        self._marks.append(_END)
+        self._marks.append(owner)
+
+    def _defer(self, owner: int, member: object) -> object:
+        self._below.append(owner)
         self._below.append(member)
         key = id(member)
-        if self._owner_of.setdefault(key, imprint) is not imprint and key not in self._described:
+        if self._owner_of.setdefault(key, owner) != owner and key not in self._described:
             self._shared[key] = member
+        return _DEFERRED
+
+    def _members(self, owner: int, value: Any, is_item: bool) -> list[Any] | None:
+        """What it holds, or None if nobody can tell."""
+        kind = type(value)
+        if kind is _ndarray:
+            return self._of_array(owner, value)
+        if kind is dict or kind is list or kind is tuple or kind is set:
+            if len(value) > _MOST_MEMBERS:
+                return None
+            members = list(value)
+            if kind is dict:
+                members += value.values()
+            return members
+        if issubclass(kind, _ndarray):
+            return [np.asarray(value), getattr(value, "__dict__", None)]
+        return contents_of(value, is_item, self._undo)
+
+    def _of_array(self, owner: int, value: Any) -> list[Any] | None:
+        dtype, nbytes = value.dtype, value.nbytes
+        self._marks.append(dtype)
+        self._marks.extend(value.shape)
+        if dtype.names:  # Its bytes include padding.
+            return [value[name] for name in dtype.names]
+        if dtype.hasobject:  # Its bytes are addresses.
+            return list(value.ravel().tolist()) if value.size <= _MOST_MEMBERS else None
+        if nbytes > _COPIED_BYTES and not value.flags.writeable:
+            self._addressed.append(value)
+            return [value.ctypes.data, *value.strides]
+        self._nb_members[owner] += nbytes // _BYTES_A_MEMBER
+        if not self._is_whole(owner):
+            return None
+        return [_bytes_of(value) if nbytes <= _COPIED_BYTES else _sums(value)]
 
 
-def _differ(before: Imprint | None, now: Imprint | None) -> bool:
-    if before is None or now is None:
-        return before is not now
-    is_comparable = before.is_whole and now.is_whole and len(before.marks) == len(now.marks)
-    return not (is_comparable and all(map(_is_same_mark, before.marks, now.marks)))
+def _differ(before: list[Any] | None, now: list[Any] | None) -> bool:
+    if before is None or now is None or len(before) != len(now):
+        return True
+    return not all(map(_is_same_mark, before, now))
 
 
 def _is_same_mark(before: Any, now: Any) -> bool:
@@ -126,42 +156,6 @@ def _is_same_mark(before: Any, now: Any) -> bool:
 
 def _is_constant(value: object) -> bool:
     return type(type(value)) is type and type(value) in _CONSTANTS  # A metaclass may not hash.
-
-
-def _members(imprint: Imprint, value: Any, is_item: bool) -> list[Any] | None:
-    """What it holds, or None if nobody can tell."""
-    kind = type(value)
-    if kind is dict or kind is list or kind is tuple or kind is set:
-        if len(value) > _MOST_MEMBERS:
-            return None
-        members = list(value)
-        if kind is dict:
-            members += value.values()
-        return members
-    if kind is _ndarray:
-        return _of_array(imprint, value)
-    if issubclass(kind, _ndarray):
-        return [np.asarray(value), getattr(value, "__dict__", None)]
-    return contents_of(value, is_item, imprint.undo)
-
-
-def _of_array(imprint: Imprint, value: Any) -> list[Any] | None:
-    dtype, nbytes = value.dtype, value.nbytes
-    imprint.marks.append(dtype)
-    members = list(value.shape)
-    if dtype.names:  # Its bytes include padding.
-        members += [value[name] for name in dtype.names]
-    elif dtype.hasobject:  # Its bytes are addresses.
-        return members + value.ravel().tolist() if value.size <= _MOST_MEMBERS else None
-    elif nbytes > _COPIED_BYTES and not value.flags.writeable:
-        imprint.kept.append(value)  # So that no other array gets its address.
-        members += value.ctypes.data, *value.strides
-    else:
-        imprint.array_bytes += nbytes
-        if imprint.array_bytes > _MOST_ARRAY_BYTES:
-            return None
-        members.append(_bytes_of(value) if nbytes <= _COPIED_BYTES else _sums(value))
-    return members
 
 
 def _sums(value: Any) -> bytes:
