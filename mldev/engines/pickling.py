@@ -1,7 +1,7 @@
 """Pickles for another process, in which a script's classes and functions still share its globals.
 
 cloudpickle sends those by value. Left to itself, it gives each pickle a new copy of the globals,
-and overwrites a class whenever that arrives, even in the process that defined it.
+and has one copy of a class for all, which it overwrites even in the process that defined it.
 """
 
 import io
@@ -17,21 +17,25 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 _Globals: TypeAlias = dict[str, Any]
+_Origin: TypeAlias = tuple[
+    tuple[str, int], str
+]  # A class's process, and cloudpickle's name for it.
 _SetState: TypeAlias = Callable[[Any, Any], object]
 
 _PROGRAM = uuid.uuid4().hex
 
 _scope: ContextVar["Scope | None"] = ContextVar("mldev.scope", default=None)
 _modules: dict[int, _Globals] = {}  # Those that were sent. Kept, so that no address is used again.
-_filled_by = weakref.WeakKeyDictionary[type, object]()  # A scope's mark, None, or its process.
+_origins = weakref.WeakKeyDictionary[type, _Origin]()
+_filled = weakref.WeakSet[type]()
 
 
 class Scope:
-    """One model's copy of its script's globals. Each keeps the value that it first came with."""
+    """One model's copy of its script's globals and classes. Each stays as it first came."""
 
     def __init__(self) -> None:
-        self.mark = object()
         self.globals: dict[object, _Globals] = {}
+        self.classes: dict[_Origin, type] = {}
 
     def loads(self, data: Any, buffers: Iterable[Any] = ()) -> Any:
         token = _scope.set(self)
@@ -64,8 +68,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         make, arguments, state, _, _, set_state = reduced
         if isinstance(value, type):
-            _filled_by.setdefault(value, _process())
-            return make, arguments, state, None, None, partial(_fill_class, set_state)
+            _filled.add(value)
+            *outline, name, extra = arguments
+            recipe = _origins.get(value, (_process(), name)), partial(make, *outline), extra
+            return _class_of, recipe, state, None, None, partial(_fill_class, set_state)
         if "__spec__" not in value.__globals__ or not self.shares_globals(value):
             return reduced
         _modules[address := id(value.__globals__)] = value.__globals__
@@ -103,10 +109,18 @@ def _fill_function(set_state: _SetState, function: Any, state: Any) -> None:
     set_state(function, state)
 
 
+def _class_of(origin: _Origin, make: Callable[[str | None, Any], type], extra: Any) -> type:
+    """Given a name, cloudpickle returns the class that it knows by that. Given None, a new one."""
+    (process, name), scope = origin, _scope.get()
+    if scope is None or process == _process():
+        kind = make(name, extra)
+    else:
+        kind = scope.classes.setdefault(origin, make(None, extra))
+    _origins[kind] = origin
+    return kind
+
+
 def _fill_class(set_state: _SetState, kind: type, state: Any) -> None:
-    """The models of a process share a class, whose methods are those of the latest to get it."""
-    scope = _scope.get()
-    mark = scope and scope.mark
-    if kind not in _filled_by or (mark is not None and _filled_by[kind] not in (_process(), mark)):
+    if kind not in _filled:
         set_state(kind, state)
-        _filled_by[kind] = mark
+        _filled.add(kind)

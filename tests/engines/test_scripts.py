@@ -83,3 +83,29 @@ asyncio.run(main())
 def test_a_lambda_among_the_items_brings_its_present_values(tmp_path):
     printed, errors = run_script(tmp_path, CLOSURES)
     assert printed == "".join(f"{number} {number}\n" for number in range(12)), errors
+
+
+ONE_CLASS = """
+import asyncio, concurrent.futures, multiprocessing, mldev
+
+class Scaler:
+    def __call__(self, numbers):
+        return [FACTOR * number for number in numbers]
+
+async def main(executor):
+    global FACTOR
+    models = []
+    for FACTOR in (2, 3):
+        models.append(mldev.batch(Scaler(), executor=executor))
+        await models[-1](0)
+    print([await model(10) for model in models * 2])
+
+if __name__ == "__main__":
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        asyncio.run(main(pool))
+"""
+
+
+def test_two_models_of_one_class_on_one_worker_keep_their_own_globals(tmp_path):
+    printed, errors = run_script(tmp_path, ONE_CLASS)
+    assert printed == "[20, 30, 20, 30]\n", errors
