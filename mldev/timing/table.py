@@ -34,6 +34,7 @@ MAX_SPREAD = 200
 MAX_HOST = 4096
 
 _ADDITIONS = ("jitter", "switch", "per_unit")
+_OPTIONAL_IN_ROW = {"spread", "stalls"}
 _OPTIONAL = {"concurrent", "sequence", "host", *_ADDITIONS}
 
 
@@ -110,28 +111,6 @@ def _condense(ordered: list[float], most: int) -> list[float]:
         return ordered
     edges = [len(ordered) * index // most for index in range(most + 1)]
     return [statistics.fmean(ordered[start:end]) for start, end in itertools.pairwise(edges)]
-
-
-@attrs.frozen
-class _StoredRow:
-    """`Table` checks its values."""
-
-    batches: Any
-    seconds: Any
-    spread: Any = ()
-    stalls: Any = ()
-
-
-def _as_rows(rows: object) -> list[_StoredRow]:
-    import cattrs
-
-    try:
-        return cattrs.Converter(forbid_extra_keys=True).structure(rows, list[_StoredRow])
-    except (cattrs.BaseValidationError, TypeError) as error:
-        place = cattrs.transform_error(error, "rows")[0].rpartition(" @ ")[2]
-        raise ValidationError(
-            f"{place}: expected rows of batches, seconds and perhaps spread and stalls"
-        ) from None
 
 
 @attrs.frozen(slots=False)
@@ -234,13 +213,21 @@ class Table(BuiltinTimingModel):
         version, about, rows = (document.get(key) for key in ("version", "about", "rows"))
         if version != VERSION:
             raise ValidationError(f"version: expected {VERSION}, got {reprlib.repr(version)}")
-        rows = _as_rows(rows)
-        times = {_as_batches(row.batches, "rows"): row.seconds for row in rows}
-        if len(times) < len(rows):
-            repeated = statistics.mode(row.batches for row in rows)
-            raise ValidationError(f"rows: more than one has {repeated} batches")
-        spread = {row.batches: row.spread for row in rows}
-        stalls = {row.batches: row.stalls for row in rows}
+        if not isinstance(rows, list):
+            raise ValidationError(f"rows: expected a list, got {reprlib.repr(rows)}")
+        times, spread, stalls = {}, {}, {}
+        for index, row in enumerate(rows):
+            if not isinstance(row, dict) or row.keys() - _OPTIONAL_IN_ROW != {"batches", "seconds"}:
+                raise ValidationError(
+                    f"rows[{index}]: expected batches, seconds and perhaps spread and stalls, "
+                    f"got {reprlib.repr(row)}"
+                )
+            batches = _as_batches(row["batches"], f"rows[{index}].batches")
+            if batches in times:
+                raise ValidationError(f"rows[{index}].batches: an earlier row has {batches} too")
+            times[batches] = as_seconds(row["seconds"], f"rows[{index}].seconds")
+            spread[batches] = _as_samples(row.get("spread", ()), f"rows[{index}].spread")
+            stalls[batches] = _as_pairs(row.get("stalls", ()), f"rows[{index}].stalls")
         about = about if isinstance(about, dict) else {}
         optional = {key: document[key] for key in document.keys() & _OPTIONAL}
         return cls(times, spread=spread, stalls=stalls, about=about, **optional)

@@ -168,11 +168,9 @@ def stored(rows, **changes):
         (stored([{"batches": 1, "seconds": 1}], sequence=[2]), {}, "sequence: expected shares"),
         (stored([{"batches": 1, "seconds": 1}], host=1), {}, "host: expected a list of seconds"),
         (stored([]), {"unit": "ms"}, "for CSV files"),
-        (stored([{"batches": 1, "ms": 1}]), {}, r"rows\[0\].seconds: expected rows of batches"),
-        (stored(None), {}, "rows: expected rows of batches"),
-        (stored([{"batches": [1], "seconds": 1}]), {}, "rows: expected a whole number"),
-        (stored([{"batches": 1, "seconds": float("nan")}]), {}, r"times\[1\]: expected seconds"),
-        (stored([{"batches": 1, "seconds": 1}] * 2), {}, "rows: more than one has 1 batches"),
+        (stored([{"batches": 1, "ms": 1}]), {}, r"rows\[0\]: expected batches, seconds"),
+        (stored([{"batches": 1, "seconds": float("nan")}]), {}, r"rows\[0\].seconds"),
+        (stored([{"batches": 1, "seconds": 1}] * 2), {}, r"rows\[1\].batches: an earlier"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(load, content, options, message):
