@@ -7,104 +7,132 @@ before the call, and another if it fails. Whatever a look cannot see counts as c
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import takewhile
-from operator import is_not
 from typing import Any
 
 import numpy as np
 
-from mldev.device.contents import Undo, contents_of
+from mldev.device.contents import contents_of
+from mldev.device.marks import Equal, Undo
 
-_MOST_MEMBERS = 100_000  # Of an op's items, and of all that they lead to.
-_BYTES_A_MEMBER = (256 << 20) // _MOST_MEMBERS  # So that arrays count too.
+# What a look may spend on the items of one op, and on what several ops share.
+_OWN_BUDGET = 2_000_000
+_SHARED_BUDGET = 100_000  # It may be a whole model, which each run would look at again.
+_OBJECT_COST = 20  # An element costs 1.
+_BYTES_A_COST = 128
+
 _COPIED_BYTES = 64 << 10  # Larger arrays are summed, which takes no memory.
 _ROW_WORDS = 509  # A prime, so that no image's lines or channels keep step with the rows.
-_CONSTANTS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_CONSTANTS = frozenset({str, bytes, int, float, bool, complex, type(None), Equal})
 _DEFERRED = object()  # The mark of a member that the next level describes.
+_NOTHING = ()
 _END = object()  # It follows the marks of a value, and is followed by their owner.
 _ndarray, _bytes_of = np.ndarray, np.ndarray.tobytes
 
 
 class Look:
-    """At the items of several ops, level by level. An *owner* is the index of an op.
+    """At the items of several ops, level by level.
 
-    It leaves one flat list of marks, which spares the garbage collector an object for each
-    container. What more than one op leads to, such as their tenant, is none's own and may change.
-    That is added to `shared`, by its `id`, so that a look at fewer ops still knows.
+    A value's *owner* is the index of its op. One more owner has all that several ops lead to.
+    All leave their marks in one flat list, which spares the garbage collector an object for each.
     """
 
-    def __init__(self, items: Sequence[Iterable[object]], shared: dict[int, object]) -> None:
-        self._items, self._shared = items, shared
+    def __init__(self, items: Sequence[Iterable[object]]) -> None:
+        self._items, self._common = items, len(items)
         self._marks: list[Any] = []
-        self._nb_members = [0] * len(items)
+        self._spent = [0] * (len(items) + 1)
+        self._obstacles: dict[int, str] = {}  # Why an owner's values cannot be checked.
+        self._sharers: set[int] = set()
         self._undo: Undo = []
         self._addressed: list[object] = []  # Kept, so that no other array gets one's address.
+        self._below: list[Any] = []  # The next level: owners and their members, in turn.
+        # By `id`: each member's owner and, once it is described, what that had spent by then.
         self._owner_of: dict[int, int] = {}
-        self._described: dict[int, object] = {}
-        self._below: list[Any] = []  # Owners and their members, in turn.
+        self._place_of: dict[int, int] = {}
         for owner in range(len(items)):
             for item in items[owner]:
                 if not _is_constant(item):
                     self._describe(owner, item, True)
+        levels = []  # Kept, so that no `id` is used twice.
         while self._below:
+            levels.append(self._below)
             self._descend()
-        self._owner_of.clear()
-        self._described.clear()  # A view of a `bytearray` would keep that from growing.
 
-    def changed(self) -> list[bool]:
-        """For each op, whether its items differ now. What only read them is undone first."""
+    def spoilt(self) -> dict[int, str]:
+        """Why each op that cannot be tried again cannot. What only read it is undone first."""
         for step in self._undo:
             with contextlib.suppress(Exception):  # The second look shows what is left.
                 step()
-        again = Look(self._items, self._shared)
-        return list(map(_differ, self.imprints(), again.imprints()))
+        pairs = zip(self.imprints(), Look(self._items).imprints(), strict=True)
+        reasons = {
+            n: "have been changed or used up" for n, pair in enumerate(pairs) if _differ(*pair)
+        }
+        reasons |= self._obstacles
+        if (reason := reasons.pop(self._common, None)) is not None:
+            return dict.fromkeys(self._sharers, f"{reason}, in a part that ops share") | reasons
+        return reasons
 
-    def imprints(self) -> list[list[Any] | None]:
-        """Each op's marks, or None if they are not the whole of its items."""
-        imprints: list[list[Any]] = [[] for _ in self._items]
-        marks = iter(self._marks)
-        while of_value := list(takewhile(partial(is_not, _END), marks)):
-            imprints[next(marks)] += of_value
-        return [own if self._is_whole(owner) else None for owner, own in enumerate(imprints)]
-
-    def _is_whole(self, owner: int) -> bool:
-        return self._nb_members[owner] <= _MOST_MEMBERS
+    def imprints(self) -> list[list[Any]]:
+        """The marks of each owner."""
+        imprints: list[list[Any]] = [[] for _ in self._spent]
+        marks, start = self._marks, 0
+        for end in [index for index, mark in enumerate(marks) if mark is _END]:
+            imprints[marks[end + 1]] += marks[start:end]
+            start = end + 2
+        return imprints
 
     def _descend(self) -> None:
         level, self._below = self._below, []
         for index in range(0, len(level), 2):
-            owner, value = level[index], level[index + 1]
+            holder, value = level[index], level[index + 1]
             key = id(value)
-            if key in self._shared or key in self._described:
-                self._marks.append(value)
-                self._end_value(owner)
-            elif self._is_whole(owner):
-                self._described[key] = value
+            owner = self._owner_of[key]
+            if holder != owner:
+                self._sharers.add(holder)
+                self._add_mark(holder, value)
+            if key not in self._place_of:
+                self._place_of[key] = self._spent[owner]
                 self._describe(owner, value, False)
+            elif holder == owner:
+                self._add_mark(owner, self._place_of[key])
+
+    def _add_mark(self, owner: int, mark: object) -> None:
+        self._marks.append(mark)
+        self._marks.append(_END)
+        self._marks.append(owner)
 
     def _describe(self, owner: int, value: Any, is_item: bool) -> None:
-        self._marks.append(type(value))
+        if not self._spend(owner, _OBJECT_COST):
+            return
         try:
             members = self._members(owner, value, is_item)
         except Exception:  # It cannot be pickled, say.
             members = None
-        self._nb_members[owner] += _MOST_MEMBERS + 1 if members is None else len(members)
-        if members and self._is_whole(owner):
+        if members is None:
+            self._obstacles.setdefault(
+                owner, f"hold what cannot be checked: {type(value).__name__}"
+            )
+        else:
             for member in members:
                 self._marks.append(member if _is_constant(member) else self._defer(owner, member))
-        self._end_value(owner)
+        self._add_mark(owner, type(value))
 
-    def _end_value(self, owner: int) -> None:
-        self._marks.append(_END)
-        self._marks.append(owner)
+    def _spend(self, owner: int, cost: int) -> bool:
+        """Whether the look at this owner's values can go on."""
+        spent = self._spent[owner] = self._spent[owner] + cost
+        if spent > (_SHARED_BUDGET if owner == self._common else _OWN_BUDGET):
+            self._obstacles.setdefault(owner, "are too large to check")
+        return not self._obstacles or owner not in self._obstacles
 
-    def _defer(self, owner: int, member: object) -> object:
-        self._below.append(owner)
+    def _defer(self, holder: int, member: object) -> object:
+        """Leave it to the next level, and return its mark for now."""
+        if member is _NOTHING or issubclass(type(member), type):  # All may hold these.
+            return member
+        self._below.append(holder)
         self._below.append(member)
         key = id(member)
-        if self._owner_of.setdefault(key, owner) != owner and key not in self._described:
-            self._shared[key] = member
+        if self._owner_of.setdefault(key, holder) not in (holder, self._common):
+            self._owner_of[key] = self._common
+            self._place_of.pop(key, None)
         return _DEFERRED
 
     def _members(self, owner: int, value: Any, is_item: bool) -> list[Any] | None:
@@ -113,7 +141,7 @@ class Look:
         if kind is _ndarray:
             return self._of_array(owner, value)
         if kind is dict or kind is list or kind is tuple or kind is set:
-            if len(value) > _MOST_MEMBERS:
+            if not self._spend(owner, len(value)):
                 return None
             members = list(value)
             if kind is dict:
@@ -121,29 +149,27 @@ class Look:
             return members
         if issubclass(kind, _ndarray):
             return [np.asarray(value), getattr(value, "__dict__", None)]
-        return contents_of(value, is_item, self._undo)
+        found = contents_of(value, is_item, owner == self._common, self._undo)
+        return found if found is not None and self._spend(owner, len(found)) else None
 
     def _of_array(self, owner: int, value: Any) -> list[Any] | None:
         dtype, nbytes = value.dtype, value.nbytes
         self._marks.append(dtype)
         self._marks.extend(value.shape)
+        if nbytes > _COPIED_BYTES and not value.flags.writeable and not dtype.hasobject:
+            self._addressed.append(value)
+            return [value.ctypes.data, *value.strides]
+        if not self._spend(owner, nbytes // _BYTES_A_COST):
+            return None
         if dtype.names:  # Its bytes include padding.
             return [value[name] for name in dtype.names]
         if dtype.hasobject:  # Its bytes are addresses.
-            return list(value.ravel().tolist()) if value.size <= _MOST_MEMBERS else None
-        if nbytes > _COPIED_BYTES and not value.flags.writeable:
-            self._addressed.append(value)
-            return [value.ctypes.data, *value.strides]
-        self._nb_members[owner] += nbytes // _BYTES_A_MEMBER
-        if not self._is_whole(owner):
-            return None
+            return list(value.ravel().tolist()) if self._spend(owner, value.size) else None
         return [_bytes_of(value) if nbytes <= _COPIED_BYTES else _sums(value)]
 
 
-def _differ(before: list[Any] | None, now: list[Any] | None) -> bool:
-    if before is None or now is None or len(before) != len(now):
-        return True
-    return not all(map(_is_same_mark, before, now))
+def _differ(before: list[Any], now: list[Any]) -> bool:
+    return len(before) != len(now) or not all(map(_is_same_mark, before, now))
 
 
 def _is_same_mark(before: Any, now: Any) -> bool:
@@ -151,7 +177,7 @@ def _is_same_mark(before: Any, now: Any) -> bool:
         return before is now
     if type(now) is float:  # NaN is itself, and zero has a sign.
         return repr(before) == repr(now)
-    return (_is_constant(now) or isinstance(now, np.dtype)) and before == now
+    return (_is_constant(now) or isinstance(now, np.dtype)) and bool(before == now)
 
 
 def _is_constant(value: object) -> bool:

@@ -18,8 +18,7 @@ MAX_HOLD_NS = 1_000_000  # How long a task of the device works before it lets ot
 _GRAPHS_OWN = (ErrorCode.INVALID_INPUT, ErrorCode.INVALID_OUTPUT)
 _SPOILT = (
     "model {!r} raised {} for the run that this op was in, and cannot try the op again, because "
-    "its objects have been changed or used up, or cannot be checked. Pass data that can be "
-    "pickled, and have the function work on copies"
+    "its objects {}. Pass plain data, and have the function work on copies"
 )
 
 
@@ -91,8 +90,8 @@ class Worker:
             driver.publish()
 
     def _try_again(self, tries: Tries, error: BaseException) -> None:
-        for op in tries.spoilt_ops():
-            message = _SPOILT.format(tries.run.model.name, type(error).__name__)
+        for op, reason in tries.spoilt_ops():
+            message = _SPOILT.format(tries.run.model.name, type(error).__name__, reason)
             problem = Problem(ErrorCode.KERNEL_FAILED, message)
             self._driver.scheduler.raised(tries.run, op, problem, self._driver.catch_up())
         if isinstance(error, ExecutorFailure):

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import pathlib
 import re
 import socket
@@ -20,7 +21,7 @@ import pandas as pd
 import pydantic
 import pytest
 from google.protobuf.duration_pb2 import Duration
-from PIL import Image
+from PIL import Image, ImageOps
 
 import mldev
 
@@ -62,6 +63,11 @@ class Tally:
     def __call__(self):
         self._count += 1
         return self._count
+
+    def __getstate__(self):
+        """It leaves its data out and changes it, as the hook of a streamed response does."""
+        self._count = 0
+        return {}
 
 
 class Query(pydantic.BaseModel):
@@ -133,6 +139,11 @@ def photo(kind="PNG", shade=8):
     return file
 
 
+def labelled(image):
+    image.value = 4
+    return image
+
+
 def noisy_photo_cut_short():
     pixels = np.random.default_rng(0).integers(256, size=(64, 64), dtype="u1")
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
@@ -195,6 +206,8 @@ CHANGING = {
     "message": (lambda: Duration(seconds=7), lengthen),
     "validated record": (Query, double_value),
     "written file": (lambda: io.BytesIO(bytes(7)), append_to),
+    "label of an image": (lambda: labelled(Image.new("L", (3, 3))), double_value),
+    "label of an image file": (lambda: labelled(Image.open(photo())), double_value),
     "mask": (
         lambda: np.ma.array([7, 8, 9], mask=[False] * 3),
         lambda x: x.__setitem__(x.argmin(), np.ma.masked) or x.min(),
@@ -238,6 +251,13 @@ HARMLESS = {
     "image file that is changed": (lambda: Image.open(photo(shade=7)), brighten),
     "message": (lambda: Duration(seconds=8), lambda duration: duration.seconds),
     "validated record": (lambda: Query(value=8), lambda query: query.value),
+    "series": (lambda: pd.DataFrame({"n": [8.0]}).iloc[0], lambda row: row["n"]),
+    "scalars of NumPy": (lambda: [np.str_("a" * 8), np.datetime64(0, "s")], lambda x: len(x[0])),
+    "ten seconds of sound": (lambda: [8.0] * 160_000, max),
+    "image that is turned upright": (
+        lambda: Image.open(photo("JPEG")).convert("L"),
+        lambda image: ImageOps.exif_transpose(image).getpixel((0, 0)),
+    ),
     "path": (lambda: pathlib.Path("a", "12345678.txt"), lambda path: len(str(path)) - 6),
     "parts of a program": (
         lambda: [threading.Lock(), asyncio.Future(), asyncio.Event(), re.compile("a"), np, len],
@@ -272,20 +292,21 @@ async def test_only_the_items_that_were_changed_are_not_tried_again(kind, guilty
     assert outcomes[guilty:] == [8] * (7 - guilty)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: iter([8]),
-        lambda: [0] * 100_001,
-        lambda: [[0] * 60_000, [0] * 60_000],
-        lambda: [np.empty(150 << 20, "u1"), np.empty(150 << 20, "u1")],
-        lambda: Request(socket.socket.__new__(socket.socket)),
-        Unhashable("Odd", (), {}),
-    ],
-    ids=["iterator", "long list", "lists that add up", "arrays that add up", "socket", "odd class"],
-)
-async def test_an_item_that_cannot_be_checked_is_not_tried_again(make):
-    assert all(map(is_spoilt, await outcomes_beside_a_bad_item(make, lambda _: 8, 3)))
+UNCHECKED = {
+    "iterator": (lambda: iter([8]), "cannot be checked: list_iterator"),
+    "socket": (lambda: Request(socket.socket.__new__(socket.socket)), ": socket"),
+    "odd class": (Unhashable("Odd", (), {}), ": Odd"),
+    "long list": (lambda: [0] * 2_000_001, "too large"),
+    "lists that add up": (lambda: [[0] * 1_200_000, [0] * 1_200_000], "too large"),
+    "large array": (lambda: np.empty(300 << 20, "u1"), "too large"),
+}
+
+
+@pytest.mark.parametrize("kind", UNCHECKED)
+async def test_an_item_that_cannot_be_checked_is_not_tried_again(kind):
+    make, reason = UNCHECKED[kind]
+    for outcome in await outcomes_beside_a_bad_item(make, lambda _: 8, 3):
+        assert reason in outcome.message
 
 
 @pytest.mark.parametrize("guilty", [0, 3, 7])
@@ -323,25 +344,52 @@ async def test_a_broken_image_fails_with_its_own_error_and_alone(on_disk, tmp_pa
     assert outcomes == [8] * 3
 
 
-async def test_an_item_may_lead_to_itself_and_to_any_amount_of_data():
-    vocabulary = {str(n): [n] for n in range(200_000)}
+async def test_an_image_whose_path_now_names_another_file_is_not_opened_again(tmp_path):
+    shades = iter(range(10, 100, 10))
 
     def make():
-        item = {"vocabulary": vocabulary}
+        (tmp_path / "next").write_bytes(photo(shade=next(shades)).getvalue())
+        return images.enter_context(Image.open((tmp_path / "next").replace(tmp_path / "frame")))
+
+    with contextlib.ExitStack() as images:
+        outcomes = await outcomes_beside_a_bad_item(make, lambda image: image.getpixel((0, 0)), 7)
+    assert all(map(is_spoilt, outcomes[:-1]))
+    assert outcomes[-1] == 80
+
+
+async def test_an_item_may_lead_to_itself_and_to_what_others_share():
+    vocabulary, depths = {str(n): [n] for n in range(1000)}, itertools.cycle([0, 2])
+
+    def make():
+        item = {"vocabulary": [[vocabulary]] if next(depths) else vocabulary}
         item["self"] = item
         return item
 
     assert await outcomes_beside_a_bad_item(make, lambda item: 8, 3) == [8] * 7
 
 
-async def test_what_the_items_share_may_change():
-    tenant = types.SimpleNamespace(requests=0)
+@pytest.mark.parametrize("depth", [0, 1, 3])
+@pytest.mark.parametrize("kind", ["list", "array", "slot", "private attribute", "closure"])
+async def test_a_change_to_what_items_share_spoils_them_and_no_others(kind, depth):
+    make, use = CHANGING[kind]
 
-    def count(item):
-        item["tenant"].requests += 1
-        return 8
+    @mldev.batch
+    def function(items):
+        return [1 / 0 if item is None else item[0] and use(shared) for item in items]
 
-    assert await outcomes_beside_a_bad_item(lambda: {"tenant": tenant}, count, 3) == [8] * 7
+    nested = shared = make()
+    for _ in range(depth):
+        nested = [nested]
+    items = [(1, shared), (1, nested), (0, make()), None]
+    *sharers, other, guilty = await asyncio.gather(*map(function, items), return_exceptions=True)
+    assert all(map(is_spoilt, sharers))
+    assert (other, type(guilty)) == (0, ZeroDivisionError)
+
+
+async def test_no_run_looks_through_a_large_thing_that_its_items_share():
+    vocabulary = dict.fromkeys(range(200_000))
+    for outcome in await outcomes_beside_a_bad_item(lambda: [vocabulary], lambda _: 8, 3):
+        assert "too large to check, in a part that ops share" in outcome.message
 
 
 async def test_no_item_is_kept_after_its_run():
