@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from mldev.core.job import Job
 from mldev.core.runs import Run
-from mldev.device.awaits import leads_to
 from mldev.device.driver import Driver, current_lender
 from mldev.device.lending import Lender
 from mldev.device.logs import STUCK_SECONDS, log_stuck_call
@@ -74,7 +73,7 @@ class Lease:
 
     def waits_for(self, task: asyncio.Task[Any] | None) -> bool:
         """Whether an async function is `task`, or is seen to await it. Its task is what cancels."""
-        return task is not None and leads_to(getattr(self._interrupt, "__self__", None), task)
+        return task is not None and _leads_to(getattr(self._interrupt, "__self__", None), task)
 
     def deliver(self, outcome: Outcome) -> None:
         self.in_call = False
@@ -109,3 +108,13 @@ class Lease:
             self._deployment.free_retired()
         self._driver.scheduler.release(self._run, self._driver.catch_up())
         self.lender.hear_news()
+
+
+def _leads_to(future: object, task: asyncio.Task[Any]) -> bool:
+    """Through awaited tasks and `gather`. asyncio shows no other waits before Python 3.14."""
+    futures = [future]
+    while futures and (future := futures.pop()) is not task:
+        if waiter := getattr(future, "_fut_waiter", None):
+            futures.append(waiter)
+        futures += getattr(future, "_children", ())
+    return future is task

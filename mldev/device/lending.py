@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from errno import EDEADLK
 from typing import Any, NamedTuple
 
+from mldev.core.models import ScheduledModel
 from mldev.core.op import Op
 from mldev.core.queues import Queue
 from mldev.core.runs import Run, obstacles
@@ -16,7 +17,7 @@ from mldev.device.logs import STUCK_SECONDS, log_own_wait, log_recursion
 from mldev.device.waiters import Waiters
 from mldev.errors import StateError
 
-_LAST_LOOK_SECONDS = 3600  # After it, a simulation can see that nothing is left to happen.
+_PATIENCE_SECONDS = 60  # With a function that may, or may not, be awaiting a wait of its circle.
 
 
 class _Wait(NamedTuple):
@@ -88,21 +89,25 @@ class Lender:
             self._warning.cancel()
             self._warning = None
 
-    def _look_again(self, seconds: float) -> None:
-        self._warning = self.driver.loop.call_later(seconds, self._look_for_a_circle, seconds)
+    def _look_again(self, seconds: float, waited: float = 0) -> None:
+        loop = self.driver.loop
+        self._warning = loop.call_later(seconds, self._look_for_a_circle, waited + seconds)
 
     def _look_for_a_circle(self, waited: float) -> None:
         """As in a database, one side of a deadlock fails, and the others can then go on."""
         self._warning = None
         if self not in (awaited := _awaited_by([self])):
             return
-        if waited < _LAST_LOOK_SECONDS:  # A task of the circle may come to be awaited later.
-            self._look_again(2 * waited)
-        endless = Lender._endless_waits
-        closing = [wait for wait in endless(self) if self in _awaited_through([wait], endless)]
-        why = f"model {self.run.model.name!r} awaits itself through a task or another model"
+        waits_of = Lender._awaited_calls if waited < _PATIENCE_SECONDS else Lender._untimed_waits
+        closing = [wait for wait in waits_of(self) if self in _awaited_through([wait], waits_of)]
+        if waited < _PATIENCE_SECONDS:  # A task of the circle may come to be awaited later.
+            self._look_again(min(waited, _PATIENCE_SECONDS - waited), waited)
+        why = (
+            f"model {self.run.model.name!r} awaits itself through a task or another model. A call "
+            "of itself needs concurrent=True"
+        )
         for wait in closing:
-            wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
+            wait.device.flush(wait.ops(), why, tell=False)
         if not closing and waited == STUCK_SECONDS:
             self._warn_of_circle(awaited)
 
@@ -113,14 +118,13 @@ class Lender:
                 return
         log_own_wait(self.run.model.name)
 
-    def _endless_waits(self) -> list[_Wait]:
-        """The calls with no timeout that the function is seen to await."""
+    def _untimed_waits(self) -> list[_Wait]:
+        return [wait for wait in self._waits if not any(op.timeout for op in wait.ops())]
+
+    def _awaited_calls(self) -> list[_Wait]:
+        """Of those, the calls of a model that the function is seen to await."""
         lease = self.driver.leases.get(self.run)
-        return [
-            wait
-            for wait in self._waits
-            if lease and lease.waits_for(wait.caller) and not any(op.timeout for op in wait.ops())
-        ]
+        return [wait for wait in self._untimed_waits() if lease and lease.waits_for(wait.caller)]
 
     def is_needed_by(self, device: Driver) -> bool:
         """Whether this is a run of `device`, or one that a run of `device` waits for."""
@@ -177,13 +181,13 @@ def lender_to(device: Driver) -> Lender | None:
     return lender if lender is not None and lender.is_calling(device) else None
 
 
-def own_run(device: Driver) -> Run | None:
-    """The run of `device` whose function is, or awaits, the present task.
+def own_run(device: Driver, model: ScheduledModel | None = None) -> Run | None:
+    """The run of `device`, and of `model` if given, whose function is, or awaits, the present task.
 
     A task that the function has only started may go on by itself.
     """
     lender = lender_to(device)
-    if lender is None or lender.driver is not device:
+    if lender is None or lender.driver is not device or model not in (None, lender.run.model):
         return None
     return lender.run if device.leases[lender.run].waits_for(asyncio.current_task()) else None
 

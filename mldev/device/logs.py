@@ -36,7 +36,7 @@ def log_recursion(model: str) -> None:
 def log_own_wait(model: str) -> None:
     _logger.warning(
         "model %r has asked for its own stop or a later step of its own session. If it awaits "
-        "that, it will never end",
+        "that, it cannot end",
         model,
     )
 

@@ -6,7 +6,6 @@ import sys
 import time
 from functools import partial
 
-import anyio
 import pytest
 
 import mldev
@@ -384,67 +383,6 @@ async def test_a_function_that_awaits_itself_is_told_that_it_needs_concurrent():
     assert await count(0) == 0
 
 
-async def in_a_task_group(call, delay):
-    async with asyncio.TaskGroup() as group:
-        group.create_task(call())
-        await pause(delay)
-
-
-async def in_a_task_group_of_anyio(call, delay):
-    async with anyio.create_task_group() as group:
-        group.start_soon(call)
-        await pause(delay)
-
-
-async def by_wait(call, delay):
-    task = asyncio.create_task(call())
-    await pause(delay)
-    await asyncio.wait([task, asyncio.create_task(asyncio.sleep(0))])
-    task.result()
-
-
-async def behind_a_shield(call, delay):
-    shielded = asyncio.shield(call())
-    await pause(delay)
-    await shielded
-
-
-async def pause(delay):
-    if delay:
-        await asyncio.sleep(delay)
-
-
-@virtual
-@pytest.mark.parametrize("delay", [0, 5])
-@pytest.mark.parametrize(
-    "join", [in_a_task_group, in_a_task_group_of_anyio, by_wait, behind_a_shield]
-)
-async def test_a_function_that_joins_a_call_of_itself_is_told_why_it_cannot(join, delay):
-    @mldev.batch
-    async def again(items):
-        if items == ["first"]:
-            await join(lambda: again("second"), delay)
-        return items
-
-    (error,) = await asyncio.gather(again("first"), return_exceptions=True)
-    assert "concurrent=True" in repr(error)
-    assert await again("third") == "third"
-
-
-@virtual
-async def test_a_function_may_race_a_call_of_itself_against_something_that_ends():
-    tasks = []
-
-    @mldev.batch
-    async def again(items):
-        if items == ["first"]:
-            tasks.extend(map(asyncio.create_task, [again("second"), asyncio.sleep(5)]))
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return items
-
-    assert (await again("first"), await tasks[0]) == ("first", "second")
-
-
 @virtual
 @pytest.mark.parametrize("awaited", [True, False])
 async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(awaited, caplog):
@@ -467,9 +405,8 @@ async def test_a_task_of_a_function_may_call_it_and_only_a_long_wait_is_logged(a
 @pytest.mark.parametrize("between", ["nothing", "its device", "another device"])
 async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, between, caplog):
     async def outer(rows):
-        task, done = asyncio.create_task(way(home, called, rows)), asyncio.Event()
-        task.add_done_callback(lambda _: done.set())
-        await done.wait()
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(way(home, called, rows))
         return task.result()
 
     async with Device() as home, Device() as other:
@@ -481,6 +418,55 @@ async def test_a_function_that_awaits_itself_in_a_roundabout_way_is_logged(way, 
         assert await call(model, timeout=5) == ("TIMEOUT", 5)
         await home.reset()
     assert "'outer' has called itself" in caplog.text
+
+
+async def in_a_task_group(wait):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(wait)
+
+
+async def by_an_event(wait):
+    task, done = asyncio.create_task(wait), asyncio.Event()
+    task.add_done_callback(lambda _: done.set())
+    await done.wait()
+    task.result()
+
+
+UNSEEN_WAYS = [
+    in_a_task_group,
+    by_an_event,
+    asyncio.shield,
+    lambda wait: next(asyncio.as_completed([wait])),
+]
+
+
+@virtual
+@pytest.mark.parametrize("way", [by_infer, by_burst, by_map])
+@pytest.mark.parametrize("join", UNSEEN_WAYS)
+async def test_a_function_that_awaits_itself_in_any_way_ends_after_a_minute(join, way):
+    async def outer(rows):
+        if rows[0, 0]:
+            await join(way(device, model, 0 * rows))
+        return rows
+
+    async with Device() as device:
+        model = await device.deploy(graph_of(outer), name="outer")
+        assert await call(model, 1) == ("KERNEL_FAILED", 60)
+        assert await call(model, 0) == (None, 60)
+
+
+@virtual
+async def test_a_timeout_lets_a_functions_task_wait_for_it_for_longer():
+    tasks = []
+
+    @mldev.batch
+    async def again(items):
+        if items == ["first"]:
+            tasks.append(asyncio.create_task(again("second", timeout=1000)))
+            await asyncio.sleep(500)
+        return items
+
+    assert (await again("first"), await tasks[0]) == ("first", "second")
 
 
 @virtual
@@ -711,15 +697,22 @@ async def test_such_a_wait_in_a_task_ends_or_else_is_logged(what, awaited, caplo
 
     async def in_a_task(*arguments):
         tasks.append(asyncio.create_task(ENDLESS[what](*arguments)))
-        done = asyncio.Event()
-        tasks[0].add_done_callback(lambda _: done.set())
-        await (done.wait() if awaited else asyncio.sleep(0.5))
+        await (asyncio.wait(tasks) if awaited else asyncio.sleep(0.5))
 
     async with Device() as device:
         session = await deploy_waiting_for(device, in_a_task)
         assert await call(session, timeout=5) == (("TIMEOUT", 5) if awaited else (None, 0.5))
         await asyncio.wait(tasks)
-    assert ("it will never end" in caplog.text) is awaited
+    assert ("it cannot end" in caplog.text) is awaited
+
+
+@virtual
+@pytest.mark.parametrize("what", ENDLESS)
+async def test_with_no_timeout_it_ends_after_a_minute(what):
+    async with Device() as device:
+        session = await deploy_waiting_for(device, lambda *of: by_an_event(ENDLESS[what](*of)))
+        code, time = await call(session)
+    assert (code, time) == ("KERNEL_FAILED" if what == "a later step" else "FLUSHED", 60)
 
 
 @virtual

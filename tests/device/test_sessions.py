@@ -283,3 +283,12 @@ async def test_a_step_that_is_cancelled_at_any_turn_never_counts_in_a_later_one_
                 except OpError as error:
                     seen.add((first.cancelled(), str(error).rpartition("; ")[2]))
     assert seen == {(True, 1), (True, "session.reset() starts afresh"), (False, 101)}
+
+
+async def test_no_priority_takes_a_step_past_those_that_wait_for_room():
+    async with mldev.Device(queue_size=4) as device:
+        model = await device.deploy(adder(), state=STATE)
+        with model.session() as session:
+            steps = [session.infer(sample(1), priority=step % 3) for step in range(40)]
+            totals = [outputs[0][0, 0] for outputs in await asyncio.gather(*steps)]
+    assert totals == list(range(1, 41))
