@@ -195,7 +195,7 @@ def require_separate_rows(graph: Graph, paths: Sequence[Path], *, convert_floats
     if not graph.batched or graph.independent_rows or graph.state is not None:
         return
     with open_samples(graph, paths, convert_floats=convert_floats) as samples:
-        rows = [] if samples.stacked else _differing_rows(graph, samples)
+        rows = [] if samples.stacked else _telling_rows(graph, samples)
     if len(rows) < 2:
         return
     try:
@@ -203,23 +203,25 @@ def require_separate_rows(graph: Graph, paths: Sequence[Path], *, convert_floats
         apart = _joined([graph.run(row, 1) for row in rows])
     except Exception:  # Then only one reading can work, and the command itself shows which.
         return
-    if not all(map(_is_alike, together, apart)):
+    if all(map(_is_alike, together, apart)):
+        return
+    if all(map(_is_alike, together, graph.run(_joined(rows), len(rows)))):  # It is not random.
         raise ValidationError(
             f"{graph.name!r} gives other results for rows together than apart. Pass --no-batched "
             "if axis 0 is part of one input, such as its time, or --batched if it counts samples"
         )
 
 
-def _differing_rows(graph: Graph, samples: Samples) -> list[list[Array]]:
-    """Equal rows, such as the silence that starts a recording, may hide what they do to others."""
-    first: list[list[Array]] = []
-    for piece in samples.read(max(1, _SEARCHED_AT_ONCE // samples.group_size)):
-        for row in split_samples(graph, piece):
-            if len(first) < 2 or not all(map(np.array_equal, row, first[-1])):
-                first.append(row)
-            if len(first) == _ROWS_TRIED:
-                return first
-    return first
+def _telling_rows(graph: Graph, samples: Samples) -> list[list[Array]]:
+    """The first few that differ, and some from all over: a recording may start with silence."""
+    pieces = samples.read(max(1, _SEARCHED_AT_ONCE // samples.group_size))
+    rows = itertools.chain.from_iterable(split_samples(graph, piece) for piece in pieces)
+    chosen, stride = list(itertools.islice(rows, 2)), -(-samples.groups // _ROWS_TRIED)
+    for index, row in enumerate(rows, 2):
+        is_due = len(chosen) < _ROWS_TRIED or (samples.groups - 1 - index) % stride == 0
+        if is_due and not all(map(np.array_equal, row, chosen[-1])):
+            chosen.append(row)
+    return chosen
 
 
 def _joined(rows: Sequence[Any]) -> list[Array]:
@@ -227,11 +229,12 @@ def _joined(rows: Sequence[Any]) -> list[Array]:
 
 
 def _is_alike(one: Array, other: Array) -> bool:
-    """A runtime's rounding depends a little on how many rows it has."""
+    """Rounding depends a little on the other rows, above all in dynamic quantization."""
     if one.shape != other.shape or one.dtype.kind not in "iuf":
         return np.array_equal(one, other)
-    size = np.abs(one, dtype=float).max(where=np.isfinite(one), initial=0)
-    return np.allclose(one, other, rtol=0, atol=size / 100, equal_nan=True)
+    values = np.where(np.isfinite(one), one, 0).astype(float)
+    slack = np.ptp(values, axis=0) / 20 + np.abs(values).max(axis=0) / 10_000
+    return np.allclose(one, other, rtol=0, atol=slack.max(initial=0), equal_nan=True)
 
 
 def _names(inputs: Sequence[TensorInfo]) -> str:
@@ -285,7 +288,9 @@ def _group_shape(stored: StoredArray, declared: TensorInfo) -> tuple[int, ...]:
         and (leading[1] == step if extra == 2 else step and math.prod(leading) % step == 0)
     ):
         return (step, *rest)
+    is_resized = extra == 1 and len(sample) > 1 and list(rest) != sample
     expected = ", ".join(["N" if step == 1 else f"{step}N", *map(str, sample)])
     raise ValidationError(
         f"{stored.label}: expected shape ({expected}) for input {declared.name}, got {shape}"
+        + (". If the file leaves those sizes free, pass --input-shape" if is_resized else "")
     )

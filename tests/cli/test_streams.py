@@ -209,12 +209,25 @@ def test_run_asks_what_axis_0_is_if_rows_affect_each_other(silence):
     assert result("m.onnx x.npy --no-batched") == rows.cumsum(0).tolist()
 
 
+@pytest.mark.parametrize(
+    "ending", ["y = Sigmoid(sums)", "k = Constant<value = float {1000}>()  y = Add(sums, k)"]
+)
+def test_neither_a_faint_start_nor_an_offset_hides_that(ending):
+    save_model_of_rows(f"axis = Constant<value = int64 {{0}}>()  sums = CumSum(x, axis)  {ending}")
+    rows = np.random.default_rng(0).standard_normal((200, 2), np.float32)
+    rows[:50] /= 1e6
+    np.save("x.npy", rows)
+    mldev("run m.onnx x.npy -o y.npy").assert_refused("--no-batched")
+
+
 def test_run_takes_rows_for_samples_if_told_to_or_if_that_changes_nothing():
     save_model_of_rows("y = ReduceMax<axes = [0]>(x)")
     mldev("run m.onnx x.npy -o y.npy").assert_refused("--no-batched")
     assert result("m.onnx x.npy --batched") == X.tolist()
     save_model_of_rows("y = Neg(x)")
     assert result("m.onnx x.npy") == (-X).tolist()
+    save_model_of_rows("y = RandomNormalLike(x)")
+    assert len(result("m.onnx x.npy")) == len(X)
 
 
 @pytest.mark.parametrize("line", ["run {} -o y.npy", "trace {}", "compare {} x.npy"])
