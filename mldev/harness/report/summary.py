@@ -271,10 +271,8 @@ def _generator(lag: Histogram, latency: Summary) -> GeneratorFigures:
 def _lengths_do_nothing(scenario: Scenario, stream: Stream) -> bool:
     if stream.length is None and getattr(stream.arrivals, "lengths", None) is None:
         return False
-    model = next(model for model in scenario.models if model.name == stream.model)
-    timings = model.timing or scenario.device.timing, model.transfer_in, model.transfer_out
-    costs = (getattr(timing, "per_unit", 0) for timing in timings)
-    return not (any(costs) or model.buckets or model.max_total_length)
+    model = scenario.model_of(stream)
+    return not (scenario.lengths_take_time(stream) or model.buckets or model.max_total_length)
 
 
 def _warnings(
@@ -297,9 +295,10 @@ def _warnings(
     if scenario.clock == "virtual" and any(isinstance(f, Corrupt) for f in scenario.faults):
         yield "The virtual clock computes no outputs, so corrupted ops count as completed."
     for stream, figures in zip(scenario.streams, streams, strict=True):
-        arrivals = stream.arrivals
+        arrivals, is_whole_log = stream.arrivals, False
         if isinstance(arrivals, Replay):
             unplayed = arrivals.times.size - int(arrivals.expected_count(scenario.end))
+            is_whole_log = not unplayed
             if unplayed:
                 yield f"{figures.name}: {unplayed:,} replayed arrivals come after the duration."
         if _lengths_do_nothing(scenario, stream):
@@ -311,5 +310,5 @@ def _warnings(
             if check.metric in PERCENTILES and 0 < beyond < 9.99:
                 yield (
                     f"{figures.name}: {figures.completed:,} ops are too few for a steady "
-                    f"{check.metric}. Run for longer."
+                    f"{check.metric}. {'Use a longer log' if is_whole_log else 'Run for longer'}."
                 )

@@ -105,7 +105,8 @@ class ArrivalFile:
             if self.count_column is None:
                 refuse_counts(table, used, times[kept])
             if counts is None:
-                times, drawn = scatter.shared_stamps(times, kept, stamps.tick * self.scatter)
+                tick = stamps.resolution(times) if self.scatter else 0
+                times, drawn = scatter.shared_stamps(times, kept, tick)
                 if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
                     raise ValidationError(
                         f"times such as {first} have lost their last digits, as in "
@@ -114,7 +115,9 @@ class ArrivalFile:
             else:
                 counted = table.headings[details.index_of("count")]
                 counts = ops_of_rows(counted, times[kept], counts, self.running_total)
-                times = scatter.counted_rows(times, kept, counts, self.scatter)
+                times = scatter.counted_rows(
+                    times, kept, counts, self.scatter, bool(self.running_total)
+                )
                 lengths = None if lengths is None else lengths.repeat(counts)
                 drawn = times.size * self.scatter
             rows = int(kept.sum())

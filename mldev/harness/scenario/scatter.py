@@ -29,8 +29,11 @@ def shared_stamps(times: Array, kept: Array, tick: int) -> tuple[Array, int]:
     return times[kept], int(kept[sharing].sum())
 
 
-def counted_rows(times: Array, kept: Array, counts: Array, spread: bool) -> Array:
-    """The times of each kept row's `counts` ops, which come before the next row's time."""
+def counted_rows(times: Array, kept: Array, counts: Array, spread: bool, are_rises: bool) -> Array:
+    """The times of each kept row's `counts` ops, which come before the next row's time.
+
+    The rise of a counter covers any rows that are missing. A period's own count does not.
+    """
     if not 1 <= (total := int(counts.sum(dtype=np.float64))) <= fields.MAX_ARRIVALS:
         raise fields.expected("count_column", f"1 to {fields.MAX_ARRIVALS:,} ops in all", total)
     starts = times[kept]
@@ -43,8 +46,19 @@ def counted_rows(times: Array, kept: Array, counts: Array, spread: bool) -> Arra
             "count_column: one time stamp does not say how long its ops took to come; add the "
             "next row, or set scatter to false"
         )
-    periods = np.append(np.diff(edges), edges[-1] - edges[-2])[edges.searchsorted(starts)]
+    steps = np.diff(edges) if are_rises else _without_gaps(np.diff(edges))
+    periods = np.append(steps, steps[-1])[edges.searchsorted(starts)]
     # Streams cut from one log must not draw alike.
     rng = np.random.default_rng(int(kept.argmax()))
     drawn: Array = starts.repeat(counts) + rng.integers(periods.repeat(counts))
     return drawn
+
+
+def _without_gaps(steps: Array) -> Array:
+    """In a regular log, a long step is one period and then a gap, unless the period has changed."""
+    usual = np.sort(steps)[(steps.size - 1) // 2]
+    if np.isclose(steps, usual, rtol=0.05).sum() < max(3, steps.size / 2):
+        return steps
+    repeats = np.isclose(steps[1:], steps[:-1], rtol=0.05)
+    is_period = np.append(repeats, False) | np.append(False, repeats)
+    return np.where((steps > 1.5 * usual) & ~is_period, usual, steps)

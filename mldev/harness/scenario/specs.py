@@ -246,6 +246,16 @@ class Scenario:
         paths += [replay.log.path for replay in replays if replay.log]
         return [Path(path) for path in paths if isinstance(path, str | os.PathLike)]
 
+    def model_of(self, stream: Stream) -> ModelSpec:
+        """The model that a stream calls."""
+        return next(model for model in self.models if model.name == stream.model)
+
+    def lengths_take_time(self, stream: Stream) -> bool:
+        """Whether any timing that its ops meet has a `per_unit`."""
+        model = self.model_of(stream)
+        timings = model.timing or self.device.timing, model.transfer_in, model.transfer_out
+        return any(getattr(timing, "per_unit", 0) for timing in timings)
+
     def _check_models(self) -> None:
         _check_names("models", [model.name for model in self.models])
         for index, model in enumerate(self.models):
@@ -270,6 +280,13 @@ class Scenario:
             if stream.burst > self.device.queue_size:
                 what = f"at most the queue size, {self.device.queue_size}"
                 raise fields.expected(f"streams[{index}].burst", what, stream.burst)
+            arrivals = stream.arrivals
+            is_unsized = isinstance(arrivals, Replay) and arrivals.log and arrivals.lengths is None
+            if is_unsized and stream.length is None and self.lengths_take_time(stream):
+                raise ValidationError(
+                    f"streams[{index}]: the timing has a per_unit, but the log's ops have no "
+                    "lengths; set length_column, or give the stream a length"
+                )
 
     def _check_faults(self) -> None:
         # A hung engine holds up the ops of every model.

@@ -34,6 +34,7 @@ _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
 _MAX_PLAIN_SECONDS = 10**11  # The year 5138.
 _HOUR, _DAY = 3600, 86_400
 _REPEATED_HOURS = 23, 0, 1, 2, 3  # Wherever summer time ends, it repeats one of these.
+_STAMPS_THAT_PROVE_PADDING = 10
 _OFFSET = "a UTC offset"
 
 
@@ -74,6 +75,19 @@ class Stamps:
         rows -= start
         return rows
 
+    def resolution(self, times: Array) -> int:
+        """`tick`, unless an export has padded a clock's times with zeros, as in 09:30:01.000."""
+        early = np.unique(times[:100_000])
+        if self._is_of_a_clock() and early.size >= _STAMPS_THAT_PROVE_PADDING:
+            for tick in NS, NS // 1000:
+                if tick > self.tick and not np.ptp(early % tick) and not np.ptp(times % tick):
+                    return tick
+        return self.tick
+
+    def _is_of_a_clock(self) -> bool:
+        """Other times may have been made up, and meant as bursts."""
+        return True
+
     def _joined(self) -> Array:
         raise NotImplementedError
 
@@ -105,6 +119,9 @@ class _Numbers(Stamps):
     def _joined(self) -> Array:
         times, self._parts = np.concatenate(self._parts), []
         return times
+
+    def _is_of_a_clock(self) -> bool:
+        return _EPOCH_SECONDS[0] <= self._first * self._scale // NS <= _EPOCH_SECONDS[1]
 
     def _doubt(self, times: Array) -> str | None:
         low = self._first + int(times.min()) // NS

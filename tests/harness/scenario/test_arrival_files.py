@@ -10,6 +10,7 @@ from mldev.cli import invoke
 from mldev.files import tables
 from mldev.harness import ArrivalFile
 from mldev.harness.scenario import fields
+from mldev.timing import Linear
 from support.scenarios import write
 
 
@@ -469,6 +470,60 @@ def test_shared_stamps_are_scattered_over_the_last_digit(tmp_path, heading, firs
     assert (found.log.rows, found.log.scattered) == (5001, 5000)
     assert found == replay(tmp_path, text, length_column=2)
     assert read(tmp_path, text, scatter=False) == [0] * 5000 + [tick]
+
+
+@pytest.mark.parametrize(
+    ("heading", "form", "is_padded"),
+    [
+        ("time", "2024-05-17 09:30:{:02}.000", True),
+        ("time_ms", "17159382{:02}000", True),
+        ("time", "17159382{:02}.000000", True),
+        ("time", "{}.000", False),
+    ],
+)
+def test_zeros_that_pad_a_clocks_seconds_make_no_bursts(tmp_path, heading, form, is_padded):
+    rows = [form.format(second) for second in range(20) for _ in range(100)]
+    times = np.array(
+        read(tmp_path, "\n".join([heading, *rows]), unit=None if "_" in heading else "s")
+    )
+    assert np.median(times % 1) == pytest.approx(0.5 * is_padded, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "running_total", "lasts"),
+    [
+        ([0, 1, 2, 3, 4, 50, 51], False, 1),
+        ([0, 1, 2, 3, 4, 50], False, 1),
+        ([0, 1, 2, 3, 4, 50, 51], True, 46),
+        ([0, 1, 2, 3, 4, 9, 14], False, 5),
+        ([0, 2, 5, 9, 14, 21], False, 7),
+    ],
+    ids=["gap", "gap at the end", "counter", "longer periods", "irregular"],
+)
+def test_missing_rows_do_not_flatten_the_peak_before_them(tmp_path, minutes, running_total, lasts):
+    counts = [5000 * (row > 4 if running_total else row == 4) for row in range(len(minutes))]
+    rows = (f"2024-05-17 09:{minute:02},{n}" for minute, n in zip(minutes, counts, strict=True))
+    text = "\n".join(["time,count", *rows])
+    times = read(tmp_path, text, count_column="count", running_total=running_total)
+    assert np.ptp(times) == pytest.approx(60 * lasts, rel=0.01)
+
+
+def test_a_log_needs_lengths_if_they_take_time(tmp_path):
+    def scenario(arrivals, **options):
+        model = harness.ModelSpec(name="m", timing=Linear(0, per_unit=1e-4))
+        stream = harness.Stream(model="m", arrivals=arrivals, **options)
+        return harness.Scenario(models=[model], streams=[stream])
+
+    text = "time,tokens\n0.5,400\n1.75,900"
+    with pytest.raises(ValidationError, match=r"streams\[0\]: .*set length_column"):
+        scenario(replay(tmp_path, text))
+    sized = (
+        scenario(replay(tmp_path, text), length=900),
+        scenario(replay(tmp_path, text, length_column=2)),
+    )
+    assert [harness.run(each).total.latency.max for each in sized] == pytest.approx(
+        [0.09] * 2, 0.01
+    )
 
 
 def test_streams_cut_from_a_log_stay_aligned_and_add_up(tmp_path):
