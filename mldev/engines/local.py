@@ -70,7 +70,7 @@ def _deliver_from_task(order: Order, task: asyncio.Task[Outcome]) -> None:
 
 
 class ThreadEngine(InlineEngine):
-    """Built-in kernels that were measured to be quicker than a hop to a thread run inline.
+    """Built-in kernels run inline once they are measured to be too quick for a thread to pay.
 
     A user's function always gets the thread, since it may block the next time.
     """
