@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import Context
 from itertools import chain
 from types import TracebackType
 from typing import Self, Unpack
@@ -224,15 +225,23 @@ class Device:
         def is_drained() -> bool:
             return not (is_stopping() and ledger.count_unfinished())
 
-        try:
-            driver.move_to(state)
-            if drain:
-                async with lending(driver, ledger.unfinished, is_stop=True):
-                    await driver.drain(None, is_drained)
-        finally:
-            if is_stopping():
-                driver.halt(DeviceState.STOPPED, "the device was stopped")
-            await join(crew.workers)
+        async def finish() -> None:
+            heir = None
+            try:
+                if drain:
+                    async with lending(driver, ledger.unfinished, is_stop=True):
+                        await driver.drain(None, is_drained)
+            except StateError:  # A model's own function may wait no longer, but its ops go on.
+                heir = driver.spawn(finish(), "mldev stop", Context())
+                raise
+            finally:
+                if heir is None:
+                    if is_stopping():
+                        driver.halt(DeviceState.STOPPED, "the device was stopped")
+                    await join(crew.workers)
+
+        driver.move_to(state)
+        await finish()
 
     async def reset(self) -> None:
         """Flush all ops, free hung engines and recover from a crash. All else stays."""

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from errno import EDEADLK
 from typing import Any, NamedTuple
 
+from mldev.arguments import NS_PER_SECOND
 from mldev.core.models import ScheduledModel
 from mldev.core.op import Op
 from mldev.core.queues import Queue
@@ -17,24 +18,33 @@ from mldev.device.logs import STUCK_SECONDS, log_own_wait, log_recursion
 from mldev.device.waiters import Waiters
 from mldev.errors import StateError
 
-_PATIENCE_SECONDS = 60  # With a function that may, or may not, be awaiting a wait of its circle.
+_STUCK_NS = round(STUCK_SECONDS * NS_PER_SECOND)
+# With a task that waits for its own function, which may or may not be awaiting that task.
+_PATIENCE_NS = 60 * NS_PER_SECOND
+_OUT_OF_PATIENCE = (
+    "what waits for it, or has left a task to do so for a minute. A call of itself needs "
+    "concurrent=True, or a timeout"
+)
 
 
 class _Wait(NamedTuple):
     device: Driver
     ops: Callable[[], list[Op]]  # Those that it is known to be for.
     caller: asyncio.Task[Any] | None  # If it is a call of a model, which nothing but its op ends.
+    since: int
+    scope: asyncio.Timeout
 
 
 class Lender:
     """A run as its function's calls see it. It lends its engine while they may need that."""
 
-    __slots__ = ("_returning", "_waits", "_warning", "driver", "run")
+    __slots__ = ("_has_warned", "_next_look", "_returning", "_waits", "driver", "run")
 
     def __init__(self, driver: Driver, run: Run) -> None:
         self.driver, self.run = driver, run
         self._waits: list[_Wait] = []
-        self._warning: asyncio.TimerHandle | None = None
+        self._next_look: asyncio.TimerHandle | None = None
+        self._has_warned = False
         self._returning: Waiters | None = None
 
     def is_calling(self, device: Driver) -> bool:
@@ -51,17 +61,21 @@ class Lender:
         self, wait: _Wait, awaits_return: bool, is_stop: bool
     ) -> AsyncIterator[None]:
         """Afterwards the run wants an engine back. A cancelled function goes on without one."""
-        driver, run, (device, ops, _) = self.driver, self.run, wait
+        driver, run, (device, ops, *_) = self.driver, self.run, wait
         self._waits.append(wait)
         driver.lenders[self] = None
-        self._cancel_warning()
-        self._look_again(STUCK_SECONDS)
+        self._look_soon()
         # A stop that waits for this very run ends only if the function is not waiting for it.
         if not (is_stop and run in obstacles(ops())):
             for lender in [self] if device is driver else self._circle(device):
                 lender.lend()
         try:
-            yield
+            async with wait.scope:
+                yield
+        except TimeoutError:
+            if not wait.scope.expired():
+                raise
+            raise endless_wait(run, _OUT_OF_PATIENCE) from None
         except (asyncio.CancelledError, GeneratorExit):
             awaits_return = False
             raise
@@ -69,7 +83,7 @@ class Lender:
             self._waits.remove(wait)
             if not self._waits:
                 del driver.lenders[self]
-                self._cancel_warning()
+                self._stop_looking()
             if not self._waits and run.lending and run.computing:
                 driver.scheduler.want_engine_back(run)
                 driver.publish()
@@ -84,32 +98,38 @@ class Lender:
             self.driver.publish()
             self.hear_news()  # The new wait may depend on a task that is waiting for an engine.
 
-    def _cancel_warning(self) -> None:
-        if self._warning is not None:
-            self._warning.cancel()
-            self._warning = None
+    def _look_soon(self) -> None:
+        if self._next_look is None:
+            self._next_look = self.driver.loop.call_later(STUCK_SECONDS, self._look_for_a_circle)
 
-    def _look_again(self, seconds: float, waited: float = 0) -> None:
-        loop = self.driver.loop
-        self._warning = loop.call_later(seconds, self._look_for_a_circle, waited + seconds)
+    def _stop_looking(self) -> None:
+        if self._next_look is not None:
+            self._next_look.cancel()
+            self._next_look = None
 
-    def _look_for_a_circle(self, waited: float) -> None:
+    def _look_for_a_circle(self) -> None:
         """As in a database, one side of a deadlock fails, and the others can then go on."""
-        self._warning = None
-        if self not in (awaited := _awaited_by([self])):
+        self._next_look, now = None, self.driver.clock.now()
+        long_waits = [wait for wait in self._waits if now - wait.since >= _STUCK_NS]
+        awaited = _awaited_through(long_waits, lambda lender: lender._waits)
+        if now - self._waits[-1].since < (_PATIENCE_NS if self in awaited else _STUCK_NS):
+            self._look_soon()
+        if self not in awaited:
             return
-        waits_of = Lender._awaited_calls if waited < _PATIENCE_SECONDS else Lender._untimed_waits
-        closing = [wait for wait in waits_of(self) if self in _awaited_through([wait], waits_of)]
-        if waited < _PATIENCE_SECONDS:  # A task of the circle may come to be awaited later.
-            self._look_again(min(waited, _PATIENCE_SECONDS - waited), waited)
-        why = (
-            f"model {self.run.model.name!r} awaits itself through a task or another model. A call "
-            "of itself needs concurrent=True"
-        )
-        for wait in closing:
-            wait.device.flush(wait.ops(), why, tell=False)
-        if not closing and waited == STUCK_SECONDS:
+        why = f"model {self.run.model.name!r} awaits itself through another model"
+        for wait in (closing := self._closing(Lender._awaited_calls)):
+            wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
+        if not closing and not self._has_warned:
+            self._has_warned = True
             self._warn_of_circle(awaited)
+        if not closing and now - self._waits[0].since >= _PATIENCE_NS:
+            for wait in self._closing(Lender._untimed_waits):
+                if now - wait.since >= _PATIENCE_NS:
+                    wait.scope.reschedule(0)
+
+    def _closing(self, waits_of: Callable[[Lender], list[_Wait]]) -> list[_Wait]:
+        """Those of such waits that lead back here through others of their kind."""
+        return [wait for wait in waits_of(self) if self in _awaited_through([wait], waits_of)]
 
     def _warn_of_circle(self, awaited: Iterable[Lender]) -> None:
         for lender in awaited:
@@ -119,7 +139,11 @@ class Lender:
         log_own_wait(self.run.model.name)
 
     def _untimed_waits(self) -> list[_Wait]:
-        return [wait for wait in self._waits if not any(op.timeout for op in wait.ops())]
+        return [
+            wait
+            for wait in self._waits
+            if wait.scope.when() is None and not any(op.timeout for op in wait.ops())
+        ]
 
     def _awaited_calls(self) -> list[_Wait]:
         """Of those, the calls of a model that the function is seen to await."""
@@ -208,4 +232,5 @@ def lending(
     lender = lender_to(device)
     if lender is None:
         return contextlib.nullcontext()
-    return lender.awaiting(_Wait(device, ops, caller), awaits_return, is_stop)
+    wait = _Wait(device, ops, caller, lender.driver.clock.now(), asyncio.timeout(None))
+    return lender.awaiting(wait, awaits_return, is_stop)

@@ -456,6 +456,23 @@ async def test_a_function_that_awaits_itself_in_any_way_ends_after_a_minute(join
 
 
 @virtual
+async def test_other_calls_meanwhile_do_not_put_that_off():
+    async def beat():
+        while True:
+            await pulse.infer(sample(0))
+            await asyncio.sleep(0.3)
+
+    async def outer(rows):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(model.infer(rows))
+            group.create_task(beat())
+
+    async with Device() as device:
+        model, pulse = await device.deploy(graph_of(outer)), await device.deploy(doubler())
+        assert await call(model) == ("KERNEL_FAILED", 60)
+
+
+@virtual
 async def test_a_timeout_lets_a_functions_task_wait_for_it_for_longer():
     tasks = []
 
@@ -485,7 +502,7 @@ async def test_of_two_functions_that_come_to_await_each_other_one_fails(caplog):
     assert await asyncio.gather(left(1), right(0)) == [0, 0]  # A long wait alone is no circle.
     result, failure = await asyncio.gather(left(1), right(1), return_exceptions=True)
     assert (result, caplog.text) == (0, "")
-    assert "'right' awaits itself through a task or another model" in str(failure)
+    assert "'right' awaits itself through another model" in str(failure)
 
     patience = 20  # A timeout ends the circle by itself.
     failure, result = await asyncio.gather(left(1), right(1), return_exceptions=True)
@@ -708,11 +725,21 @@ async def test_such_a_wait_in_a_task_ends_or_else_is_logged(what, awaited, caplo
 
 @virtual
 @pytest.mark.parametrize("what", ENDLESS)
-async def test_with_no_timeout_it_ends_after_a_minute(what):
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_with_no_timeout_it_is_refused_after_a_minute_and_other_ops_go_on(what, awaited):
+    tasks = []
+
+    async def in_a_task(*arguments):
+        tasks.append(asyncio.create_task(ENDLESS[what](*arguments)))
+        await (asyncio.wait(tasks) if awaited else asyncio.sleep(90))
+
     async with Device() as device:
-        session = await deploy_waiting_for(device, lambda *of: by_an_event(ENDLESS[what](*of)))
-        code, time = await call(session)
-    assert (code, time) == ("KERNEL_FAILED" if what == "a later step" else "FLUSHED", 60)
+        session, end = await deploy_waiting_for(device, in_a_task), 60 if awaited else 90
+        assert await asyncio.gather(call(session), call(session)) == [(None, end)] * 2
+        with pytest.raises(mldev.StateError, match="for a minute"):
+            await tasks[0]
+        await asyncio.sleep(1)
+        assert (device.state.name == "STOPPED") is (what == "its device's stop")
 
 
 @virtual
