@@ -33,7 +33,7 @@ _POINTER_BYTES = np.dtype(object).itemsize
 _LEFT_OUT: tuple[Any, ...] = None, None, None  # What `__reduce__` need not return.
 _BUFFERS = bytearray, memoryview, array.array, pickle.PickleBuffer, np.void
 _FILES = io.IOBase, tempfile._TemporaryFileWrapper  # That of `NamedTemporaryFile`.
-_UPLOADS = io.BytesIO, tempfile.SpooledTemporaryFile
+_UPLOADS = io.BytesIO, io.StringIO, tempfile.SpooledTemporaryFile, tempfile._TemporaryFileWrapper
 # Parts of the program, which hold none of an item's data.
 _FIXTURES: Any = (
     *(type, types.ModuleType, asyncio.AbstractEventLoop, logging.Logger),
@@ -136,10 +136,10 @@ def _of_function(function: types.FunctionType, _: Undo) -> list[Any]:
 
 
 def _of_tensor(tensor: Any, _: Undo) -> list[Any]:
-    try:
-        return [tensor.detach().numpy()]
-    except TypeError:  # It is on a GPU, or of a type that NumPy lacks.
-        return [id(tensor), tensor._version]  # This counts its changes in place.
+    """It raises for one on a GPU. `numpy()` would keep a tensor from ever growing."""
+    data = np.from_dlpack(tensor.detach().contiguous().view(-1).view(sys.modules["torch"].uint8))
+    gradient = tensor.grad if tensor.is_leaf else None
+    return [data, str(tensor.dtype), *tensor.shape, tensor.requires_grad, gradient, vars(tensor)]
 
 
 def _wind_back(file: Any, undo: Undo) -> None:

@@ -9,7 +9,7 @@ cdef class Look:
     cdef object _items
     cdef Py_ssize_t _common
     cdef dict _obstacles, _owner_of, _place_of
-    cdef list _marks, _spent, _undo, _addressed, _below
+    cdef list _marks, _spent, _undo, _below
     cdef set _sharers
     @cython.locals(level=list, index=Py_ssize_t, holder=Py_ssize_t, owner=Py_ssize_t)
     cdef _descend(self)

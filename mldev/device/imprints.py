@@ -43,7 +43,6 @@ class Look:
         self._obstacles: dict[int, str] = {}  # Why an owner's values cannot be checked.
         self._sharers: set[int] = set()
         self._undo: Undo = []
-        self._addressed: list[object] = []  # Kept, so that no other array gets one's address.
         self._below: list[Any] = []  # The next level: owners and their members, in turn.
         # By `id`: each member's owner and, once it is described, what that had spent by then.
         self._owner_of: dict[int, int] = {}
@@ -156,9 +155,6 @@ class Look:
         dtype, nbytes = value.dtype, value.nbytes
         self._marks.append(dtype)
         self._marks.extend(value.shape)
-        if nbytes > _COPIED_BYTES and not value.flags.writeable and not dtype.hasobject:
-            self._addressed.append(value)
-            return [value.ctypes.data, *value.strides]
         if not self._spend(owner, nbytes // _BYTES_A_COST):
             return None
         if dtype.names:  # Its bytes include padding.

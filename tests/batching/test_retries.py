@@ -208,6 +208,10 @@ CHANGING = {
     "written file": (lambda: io.BytesIO(bytes(7)), append_to),
     "label of an image": (lambda: labelled(Image.new("L", (3, 3))), double_value),
     "label of an image file": (lambda: labelled(Image.open(photo())), double_value),
+    "array that only seems read-only": (
+        lambda: np.broadcast_to(np.full(50_000, 16.0), 50_000),
+        lambda view: halve(view.base),
+    ),
     "mask": (
         lambda: np.ma.array([7, 8, 9], mask=[False] * 3),
         lambda x: x.__setitem__(x.argmin(), np.ma.masked) or x.min(),
@@ -263,7 +267,8 @@ HARMLESS = {
         lambda: [threading.Lock(), asyncio.Future(), asyncio.Event(), re.compile("a"), np, len],
         lambda _: 8,
     ),
-    "read-only array of any size": (lambda: np.broadcast_to(8, 1 << 40), lambda x: x[0]),
+    "read-only array": (lambda: np.broadcast_to(8, 100_000), lambda x: x[0]),
+    "text upload": (lambda: Request(io.StringIO("a" * 8)), lambda one: len(one.value.read())),
     "not a number": (lambda: [float("nan")] * 800, lambda values: len(values) // 100),
 }
 
@@ -298,6 +303,7 @@ UNCHECKED = {
     "odd class": (Unhashable("Odd", (), {}), ": Odd"),
     "long list": (lambda: [0] * 2_000_001, "too large"),
     "lists that add up": (lambda: [[0] * 1_200_000, [0] * 1_200_000], "too large"),
+    "vast view": (lambda: np.broadcast_to(8, 1 << 40), "too large"),
     "large array": (lambda: np.empty(300 << 20, "u1"), "too large"),
 }
 
