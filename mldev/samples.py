@@ -233,8 +233,9 @@ def _is_alike(one: Array, other: Array) -> bool:
     if one.shape != other.shape or one.dtype.kind not in "iuf":
         return np.array_equal(one, other)
     values = np.where(np.isfinite(one), one, 0).astype(float)
-    slack = np.ptp(values, axis=0) / 20 + np.abs(values).max(axis=0) / 10_000
-    return np.allclose(one, other, rtol=0, atol=slack.max(initial=0), equal_nan=True)
+    spreads, noise = np.ptp(values, axis=0), np.abs(values).max(initial=0) / 10_000
+    slack = np.minimum(spreads / 2, spreads.max(initial=0) / 20) + noise
+    return np.allclose(one, other, rtol=0, atol=slack, equal_nan=True)
 
 
 def _names(inputs: Sequence[TensorInfo]) -> str:

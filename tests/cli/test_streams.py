@@ -210,9 +210,14 @@ def test_run_asks_what_axis_0_is_if_rows_affect_each_other(silence):
 
 
 @pytest.mark.parametrize(
-    "ending", ["y = Sigmoid(sums)", "k = Constant<value = float {1000}>()  y = Add(sums, k)"]
+    "ending",
+    [
+        "y = Sigmoid(sums)",
+        "k = Constant<value = float {1000}>()  y = Add(sums, k)",
+        "k = Constant<value = float[2] {0, 1000}>()  large = Mul(x, k)  y = Add(sums, large)",
+    ],
 )
-def test_neither_a_faint_start_nor_an_offset_hides_that(ending):
+def test_no_faint_start_offset_or_larger_column_hides_that(ending):
     save_model_of_rows(f"axis = Constant<value = int64 {{0}}>()  sums = CumSum(x, axis)  {ending}")
     rows = np.random.default_rng(0).standard_normal((200, 2), np.float32)
     rows[:50] /= 1e6
