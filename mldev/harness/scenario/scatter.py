@@ -9,6 +9,8 @@ from mldev.errors import ValidationError
 from mldev.harness.scenario import fields
 from mldev.tensor import Array
 
+_REPEATS_LIKE_A_PERIOD = 8
+
 
 def shared_stamps(times: Array, kept: Array, tick: int) -> tuple[Array, int]:
     """The kept rows' times, and how many of them were spread over the `tick` that they share.
@@ -55,10 +57,16 @@ def counted_rows(times: Array, kept: Array, counts: Array, spread: bool, are_ris
 
 
 def _without_gaps(steps: Array) -> Array:
-    """In a regular log, a long step is one period and then a gap, unless the period has changed."""
+    """In a regular log, a long step is one period and then a gap."""
     usual = np.sort(steps)[(steps.size - 1) // 2]
     if np.isclose(steps, usual, rtol=0.05).sum() < max(3, steps.size / 2):
         return steps
-    repeats = np.isclose(steps[1:], steps[:-1], rtol=0.05)
-    is_period = np.append(repeats, False) | np.append(False, repeats)
-    return np.where((steps > 1.5 * usual) & ~is_period, usual, steps)
+    is_long = steps > 1.5 * usual
+    repeats = is_long[1:] & np.isclose(steps[1:], steps[:-1], rtol=0.05)
+    if (start := repeats.tobytes().find(b"\1" * _REPEATS_LIKE_A_PERIOD)) >= 0:
+        raise ValidationError(
+            f"count_column: most rows are {usual / fields.NS:g} s apart, but a stretch of them "
+            f"{steps[start] / fields.NS:g} s. If zeros were left out there, add them; if the "
+            "period changed, make each part a log of its own, with one origin"
+        )
+    return np.where(is_long, usual, steps)

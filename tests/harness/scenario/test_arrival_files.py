@@ -495,10 +495,10 @@ def test_zeros_that_pad_a_clocks_seconds_make_no_bursts(tmp_path, heading, form,
         ([0, 1, 2, 3, 4, 50, 51], False, 1),
         ([0, 1, 2, 3, 4, 50], False, 1),
         ([0, 1, 2, 3, 4, 50, 51], True, 46),
-        ([0, 1, 2, 3, 4, 9, 14], False, 5),
+        ([0, 1, 2, 3, 4, 9, 14], False, 1),
         ([0, 2, 5, 9, 14, 21], False, 7),
     ],
-    ids=["gap", "gap at the end", "counter", "longer periods", "irregular"],
+    ids=["gap", "gap at the end", "counter", "equal gaps", "irregular"],
 )
 def test_missing_rows_do_not_flatten_the_peak_before_them(tmp_path, minutes, running_total, lasts):
     counts = [5000 * (row > 4 if running_total else row == 4) for row in range(len(minutes))]
@@ -506,6 +506,12 @@ def test_missing_rows_do_not_flatten_the_peak_before_them(tmp_path, minutes, run
     text = "\n".join(["time,count", *rows])
     times = read(tmp_path, text, count_column="count", running_total=running_total)
     assert np.ptp(times) == pytest.approx(60 * lasts, rel=0.01)
+
+
+def test_many_equal_gaps_may_be_a_longer_period(tmp_path):
+    rows = (f"{minute},600" for minute in [*range(30), *range(30, 100, 5)])
+    with pytest.raises(ValidationError, match="60 s apart, but a stretch of them 300 s"):
+        read(tmp_path, "\n".join(["time_min,count", *rows]), count_column="count")
 
 
 def test_a_log_needs_lengths_if_they_take_time(tmp_path):
