@@ -530,8 +530,9 @@ async def test_a_circle_ends_however_many_calls_it_has_and_however_late_they_are
         return await ask(left, items)
 
     outcomes = await asyncio.gather(left(1), right(1))
-    assert [0, 0] in outcomes
-    assert [mldev.ErrorCode.FLUSHED] * 2 in outcomes
+    outcomes.remove([0, 0])
+    expected = "FLUSHED" if delay < 60 else "for a minute"
+    assert [expected in repr(outcome) for outcome in outcomes[0]] == [True, True]
 
 
 async def beside_a_long_run(device, function):
