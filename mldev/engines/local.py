@@ -100,9 +100,12 @@ class ThreadEngine(InlineEngine):
 
     def _learn(self, nb_batches: int, order: Order, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
-            is_slow = outcome.marks[-1] - outcome.marks[0] >= self._quick_ns
+            taken = max(1, outcome.marks[-1] - outcome.marks[0])
+            is_slow = taken >= self._quick_ns
             if not is_slow:
-                self._quick_batches = max(self._quick_batches, nb_batches)
+                # Built-in kernels take about as long for each batch, or less in a fuller run.
+                reach = nb_batches * self._quick_ns // taken if self._is_native else nb_batches
+                self._quick_batches = max(self._quick_batches, reach)
             elif self._was_slow:  # One slow run may be a stall of the host.
                 self._quick_batches = min(self._quick_batches, nb_batches - 1)
             self._was_slow = is_slow

@@ -9,7 +9,7 @@ from mldev.core.job import Result
 from mldev.engines.local import ThreadEngine
 
 
-def places(milliseconds, *, execution="native", engines=1):
+def places(milliseconds, *, execution="native", engines=1, sizes=None):
     """For each run, T if it went to a thread, or else a dot."""
     times, hops, delivered = iter(milliseconds), [], []
     program = SimpleNamespace(
@@ -24,8 +24,8 @@ def places(milliseconds, *, execution="native", engines=1):
     engine = ThreadEngine(program, SimpleNamespace(now=None), SimpleNamespace(call=call))
     engine.resize(engines)
     order = SimpleNamespace(context=Context, deliver=delivered.append)
-    for _ in milliseconds:
-        engine.start(SimpleNamespace(nb_batches=1), order)
+    for size in sizes or [1] * len(milliseconds):
+        engine.start(SimpleNamespace(nb_batches=size), order)
     return "".join("T" if index in hops else "." for index in range(len(delivered)))
 
 
@@ -35,6 +35,10 @@ def places(milliseconds, *, execution="native", engines=1):
 )
 def test_a_short_native_run_stays_on_the_loop(milliseconds, engines, expected):
     assert places([milliseconds] * 3, engines=engines) == expected
+
+
+def test_a_lone_run_shows_which_fuller_ones_are_short():
+    assert places([0.3, 0.9, 1.5], sizes=[1, 3, 5]) == "T.T"
 
 
 def test_one_stall_sends_no_run_to_a_thread_but_a_slow_spell_does():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -74,6 +75,8 @@ class RealRunner(Client):
         with contextlib.suppress(InjectedCrash):  # The ops that it failed are in the accounts.
             async with self._device:
                 await self._deploy()
+                if self._scenario.clock == "real":
+                    gc.collect()  # As in a profile, the load's garbage is not to be measured.
                 try:
                     async with anyio.create_task_group() as group:
                         # Not before, since the first task group of a process imports much.

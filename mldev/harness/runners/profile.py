@@ -1,6 +1,7 @@
 """Measuring how long a model's runs hold an engine, as a timing table."""
 
 import asyncio
+import gc
 import itertools
 import platform
 import random
@@ -84,6 +85,7 @@ def profile(
                 await device.deploy(graph, name=str(index), max_batches=counts[-1])
                 for index in range(lanes)
             ]
+            gc.collect()  # One that the load has made due would pass for a stall of the host.
             callers = zip(device.queue_pairs, models, strict=True)
             await asyncio.gather(*(trial.take_turns(*each, samples, graph) for each in callers))
 
