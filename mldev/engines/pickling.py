@@ -17,9 +17,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 _Globals: TypeAlias = dict[str, Any]
-_Origin: TypeAlias = tuple[
-    tuple[str, int], str
-]  # A class's process, and cloudpickle's name for it.
+_Origin: TypeAlias = tuple[tuple[str, int], str]  # A class's process, and cloudpickle's name.
 _SetState: TypeAlias = Callable[[Any, Any], object]
 
 _PROGRAM = uuid.uuid4().hex
