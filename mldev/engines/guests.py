@@ -96,12 +96,15 @@ class _Room:
                     return self._lack
                 self._begin_stage(supply, visit.packed)
             load, *warmups = stages = self._stages[: len(visit.supplies)]
-            if load.done() and load.exception():
-                self._stages, self._lack = [], Readiness.FAILED  # A later visit may try again.
-                if visit.job is not None and not visit.waits:
-                    return self._lack  # Another worker may have the model.
         pause = 0 if visit.job is None else _LINGER_SECONDS  # A job that is handed back returns.
-        if wait(stages, None if visit.waits else pause).not_done:
+        is_loading = bool(wait(stages, None if visit.waits else pause).not_done)
+        if load.done() and load.exception():
+            with self._lock:
+                if load in self._stages:
+                    self._stages, self._lack = [], Readiness.FAILED  # A later visit may try again.
+            if visit.job is not None and not visit.waits:
+                return Readiness.FAILED  # Another worker may have the model.
+        elif is_loading:
             return Readiness.LOADING
         resident = load.result()
         if visit.job is not None:

@@ -244,6 +244,21 @@ async def test_runs_go_round_a_worker_that_cannot_load(in_turn, tmp_path):
         assert await answers(model, 12) == [0] * 12
 
 
+def test_a_load_that_fails_while_a_run_waits_for_it_hands_the_run_back(monkeypatch):
+    def load():
+        time.sleep(0.2)
+        raise OSError
+
+    def visit(supply, **manner):
+        return pickle.loads(guests.receive(guests.Visit(notice, 0, False, (supply,), **manner)))
+
+    monkeypatch.setattr(guests, "_LINGER_SECONDS", 20)
+    monkeypatch.setattr(guests, "_rooms", {})
+    notice = guests.Notice(("client", 0), 0, frozenset())
+    visit(cloudpickle.dumps(processes.Loader(load, ())))
+    assert visit(None, job=b"") is guests.Readiness.FAILED
+
+
 async def test_a_batched_function_runs_on_the_workers(executor):
     @mldev.batch(executor=executor, engines=2, max_size=4)
     def invert(numbers):
