@@ -28,7 +28,7 @@ from mldev.engines.patience import Patience, alarm
 from mldev.engines.pickling import Scope, dumps
 from mldev.engines.program import Program
 from mldev.engines.resident import Image, Resident, sendable
-from mldev.graph.function import lending
+from mldev.graph.function import uncopied
 
 _CHECK_SECONDS = 0.25  # A grandchild can keep a dead child's pipe open.
 _GRACE_SECONDS = 1.0  # For one that has closed its pipe to say how it ends.
@@ -180,7 +180,7 @@ def _load(pipe: Connection, scope: Scope) -> Resident | None:
         graph = scope.loads(image)
         if is_maker:
             reply = Outline.of(graph := graph())
-        resident = Resident(Program(attrs.evolve(graph, run=lending(graph.run)), packed=packed))
+        resident = Resident(Program(attrs.evolve(graph, run=uncopied(graph.run)), packed=packed))
     except Exception as error:
         reply = error
     pipe.send_bytes(sendable(reply, dumps))

@@ -20,9 +20,9 @@ Run = Callable[[Sequence[Array], int], Any]
 _Collect = Callable[[Any, int], Sequence[Array]]
 
 
-def lending(run: Run) -> Run:
+def uncopied(run: Run) -> Run:
     """`run` for a caller that makes one call at a time, and copies each one's outputs itself."""
-    return getattr(run, "lending", run)
+    return getattr(run, "uncopied", run)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -64,9 +64,9 @@ class Function:
 
         if is_async(function):
             return run_async if self.concurrent else run_async_alone
-        lend = _collector(outputs, batched, _copied_if_read_only)
+        check = _collector(outputs, batched, _copied_if_read_only)
         chosen: Any = run if self.concurrent else run_alone
-        chosen.lending = lambda inputs, groups: lend(function(*inputs), groups)
+        chosen.uncopied = lambda inputs, groups: check(function(*inputs), groups)
         return cast(Run, chosen)
 
 
