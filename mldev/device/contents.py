@@ -47,14 +47,12 @@ _QUICK_TO_PICKLE = {"numpy", "torch", "pydantic_core", *_KEEP_CACHES, *sys.stdli
 def contents_of(value: object, is_item: bool, is_shared: bool, undo: Undo) -> list[Any] | None:
     """The objects that make up its state, or None if nobody can tell. It may raise anything."""
     kind: Any = type(value)
-    read = _reader(kind, is_shared)
-    if read is _of_file and (is_item or issubclass(kind, _UPLOADS)):  # Others may be anybody's.
-        _wind_back(value, undo)
-    return read(value, undo)
+    return _reader(kind, is_item, is_shared)(value, undo)
 
 
 @functools.lru_cache(256)
-def _reader(kind: Any, is_shared: bool) -> _Reader:
+def _reader(kind: Any, is_item: bool, is_shared: bool) -> _Reader:
+    """An item's caches and position are its own. Those that it leads to may be a whole app's."""
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     if issubclass(kind, _FIXTURES):
         return lambda value, _: [id(value)]
@@ -63,7 +61,7 @@ def _reader(kind: Any, is_shared: bool) -> _Reader:
     if issubclass(kind, _BUFFERS):
         return lambda value, _: [np.asarray(value)]
     if issubclass(kind, _FILES):
-        return _of_file
+        return _of_own_file if is_item or issubclass(kind, _UPLOADS) else _of_file
     if issubclass(kind, Iterator):
         return _unknown  # Its source may be used up while it looks the same.
     if issubclass(kind, asyncio.Future):
@@ -76,16 +74,18 @@ def _reader(kind: Any, is_shared: bool) -> _Reader:
         return _of_tensor
     if ("PIL", "Image") in bases:
         return of_image
-    return _instance_reader(kind, {package for package, _ in bases}, is_shared)
+    return _instance_reader(kind, {package for package, _ in bases}, is_item, is_shared)
 
 
-def _instance_reader(kind: Any, packages: set[str], is_shared: bool) -> _Reader:
+def _instance_reader(kind: Any, packages: set[str], is_item: bool, is_shared: bool) -> _Reader:
     reduce = copyreg.dispatch_table.get(kind) or (lambda value: kind.__reduce_ex__(value, 5))
     if packages & _KEEP_CACHES:
         return lambda value, _: _pickled_parts(reduce, value)
     fields = {name: field for base in kind.__mro__[::-1] for name, field in vars(base).items()}
     caches = [name for name, field in fields.items() if type(field) is functools.cached_property]
-    attributes = partial(_of_instance, kind.__dictoffset__ != 0, _slots(kind), caches)
+    attributes = partial(
+        _of_instance, kind.__dictoffset__ != 0, _slots(kind), caches if is_item else []
+    )
     hiders = [base for base in kind.__mro__ if _hides_data(base)]
     if not hiders:
         return attributes
@@ -137,14 +137,24 @@ def _of_function(function: types.FunctionType, _: Undo) -> list[Any]:
 
 def _of_tensor(tensor: Any, _: Undo) -> list[Any]:
     """It raises for one on a GPU. `numpy()` would keep a tensor from ever growing."""
-    data = np.from_dlpack(tensor.detach().contiguous().view(-1).view(sys.modules["torch"].uint8))
+    torch = sys.modules["torch"]
+    bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size())  # NumPy lacks bfloat16.
+    data = np.from_dlpack(tensor.detach().view(bits or tensor.dtype))
     gradient = tensor.grad if tensor.is_leaf else None
     return [data, str(tensor.dtype), *tensor.shape, tensor.requires_grad, gradient, vars(tensor)]
 
 
-def _wind_back(file: Any, undo: Undo) -> None:
-    if not file.closed and file.readable():
-        undo.append(partial(file.seek, file.tell()))
+def _of_own_file(file: Any, undo: Undo) -> list[Any] | None:
+    members = _of_file(file, undo)
+    if members and file.readable():
+        undo.append(partial(_wind_back, file, *members))
+    return members
+
+
+def _wind_back(file: Any, position: int, *version: object) -> None:
+    """But not one that has been written to, whose next write would then destroy data."""
+    if _of_file(file, []) == [file.tell(), *version]:
+        file.seek(position)
 
 
 def _of_file(file: Any, _: Undo) -> list[Any] | None:

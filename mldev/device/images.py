@@ -1,6 +1,6 @@
 """What a Pillow image holds.
 
-Pillow decodes a file at its first use. If that raises, the next use silently gets wrong pixels.
+Pillow decodes a file at its first use. If that raises, the next use may get wrong pixels.
 """
 
 import os
@@ -42,7 +42,7 @@ def _header(image: Any) -> tuple[object, ...]:
 
 
 def _open_again(image: Any, source: Any, header: tuple[object, ...]) -> None:
-    if _is_decoded(image):
+    if _is_decoded(image) or _header(image) != header:  # A failed decoding may leave only traces.
         with sys.modules["PIL.Image"].open(source) as fresh:
             if _header(fresh) == header:
                 image.__dict__, fresh.__dict__ = fresh.__dict__, image.__dict__

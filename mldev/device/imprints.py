@@ -6,6 +6,7 @@ before the call, and another if it fails. Whatever a look cannot see counts as c
 """
 
 import contextlib
+import mmap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ class Look:
         self._spent = [0] * (len(items) + 1)
         self._obstacles: dict[int, str] = {}  # Why an owner's values cannot be checked.
         self._sharers: set[int] = set()
-        self._undo: Undo = []
+        self._undo: list[tuple[int, int, Undo]] = []  # An owner, the `id` of its value, the steps.
         self._below: list[Any] = []  # The next level: owners and their members, in turn.
         # By `id`: each member's owner and, once it is described, what that had spent by then.
         self._owner_of: dict[int, int] = {}
@@ -56,11 +57,18 @@ class Look:
             levels.append(self._below)
             self._descend()
 
-    def spoilt(self) -> dict[int, str]:
-        """Why each op that cannot be tried again cannot. What only read it is undone first."""
-        for step in self._undo:
-            with contextlib.suppress(Exception):  # The second look shows what is left.
-                step()
+    def spoilt(self, unfinished: set[int]) -> dict[int, str]:
+        """Why each op that cannot be tried again cannot. What only read it is undone first.
+
+        The values of an op that has ended are its caller's again, and shared ones are anybody's.
+        """
+        hopeless = {*self._obstacles, *(self._sharers if self._common in self._obstacles else ())}
+        restored = unfinished - hopeless
+        for owner, key, steps in self._undo:
+            if owner in restored and self._owner_of.get(key, owner) == owner:
+                for step in steps:
+                    with contextlib.suppress(Exception):  # The second look shows what is left.
+                        step()
         pairs = zip(self.imprints(), Look(self._items).imprints(), strict=True)
         reasons = {
             n: "have been changed or used up" for n, pair in enumerate(pairs) if _differ(*pair)
@@ -146,15 +154,22 @@ class Look:
             if kind is dict:
                 members += value.values()
             return members
+        if kind is np.memmap:  # Its attributes only say what is mapped.
+            return [np.asarray(value)]
         if issubclass(kind, _ndarray):
             return [np.asarray(value), getattr(value, "__dict__", None)]
-        found = contents_of(value, is_item, owner == self._common, self._undo)
+        steps: Undo = []
+        found = contents_of(value, is_item, owner == self._common, steps)
+        if steps:
+            self._undo.append((owner, id(value), steps))
         return found if found is not None and self._spend(owner, len(found)) else None
 
     def _of_array(self, owner: int, value: Any) -> list[Any] | None:
         dtype, nbytes = value.dtype, value.nbytes
         self._marks.append(dtype)
         self._marks.extend(value.shape)
+        if nbytes > _COPIED_BYTES and _is_mapped_read_only(value):  # A sum would read it from disk.
+            return [value.ctypes.data, *value.strides]
         if not self._spend(owner, nbytes // _BYTES_A_COST):
             return None
         if dtype.names:  # Its bytes include padding.
@@ -180,9 +195,19 @@ def _is_constant(value: object) -> bool:
     return type(type(value)) is type and type(value) in _CONSTANTS  # A metaclass may not hash.
 
 
+def _is_mapped_read_only(value: Any) -> bool:
+    while isinstance(value, _ndarray | memoryview):
+        value = value.obj if isinstance(value, memoryview) else value.base
+    return isinstance(value, mmap.mmap) and memoryview(value).readonly
+
+
 def _sums(value: Any) -> bytes:
     """Those of its words by row and by column, so that moved values show too."""
     forwards = np.flip(value, tuple(np.flatnonzero(np.less(value.strides, 0))))
+    low, high = np.lib.array_utils.byte_bounds(forwards)
+    if high - low < value.nbytes:  # Windows that overlap would be copied one by one.
+        first = forwards[(slice(1),) * value.ndim].view(np.uint8)
+        forwards = np.lib.stride_tricks.as_strided(first, (high - low,), (1,))
     data = np.ascontiguousarray(forwards.ravel("K")).view(np.uint8)  # As a rule, with no copy.
     end = len(data) - len(data) % (8 * _ROW_WORDS)
     words = data[:end].view(np.uint64).reshape(-1, _ROW_WORDS)

@@ -41,5 +41,7 @@ class Tries:
 
     def spoilt_ops(self) -> list[tuple[Op, str]]:
         """Those that cannot be tried again, each with what is wrong with its objects."""
-        reasons = self._look.spoilt() if self._look else {}
+        remaining = set(map(id, self.run.remaining(self.ops)))
+        unfinished = {index for index, op in enumerate(self.ops) if id(op) in remaining}
+        reasons = self._look.spoilt(unfinished) if self._look else {}
         return [(op, reasons[index]) for index, op in enumerate(self.ops) if index in reasons]

@@ -212,6 +212,11 @@ CHANGING = {
         lambda: np.broadcast_to(np.full(50_000, 16.0), 50_000),
         lambda view: halve(view.base),
     ),
+    "windows that overlap": (
+        lambda: np.lib.stride_tricks.sliding_window_view(np.full(900, 7), 300, writeable=True),
+        lambda windows: add_one(windows, (-1, -1)),
+    ),
+    "cache of what it holds": (lambda: [Document()], lambda one: one[0].number),
     "mask": (
         lambda: np.ma.array([7, 8, 9], mask=[False] * 3),
         lambda x: x.__setitem__(x.argmin(), np.ma.masked) or x.min(),
@@ -319,6 +324,57 @@ async def test_an_item_that_cannot_be_checked_is_not_tried_again(kind):
 @pytest.mark.parametrize("kind", HARMLESS)
 async def test_what_a_retry_can_repeat_costs_nobody_a_result(kind, guilty):
     assert await outcomes_beside_a_bad_item(*HARMLESS[kind], guilty) == [8] * 7
+
+
+async def test_a_file_that_is_mapped_read_only_is_not_read(tmp_path):
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(300 << 20)
+    make = functools.partial(np.memmap, tmp_path / "sparse", mode="r")
+    assert await outcomes_beside_a_bad_item(make, lambda _: 8, 3) == [8] * 7
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "complex64"])
+async def test_a_torch_tensor_is_tried_again_unless_it_has_changed(dtype):
+    torch = pytest.importorskip("torch")
+
+    def make():
+        return torch.ones(1, 500, dtype=getattr(torch, dtype)).expand(400, 500).T
+
+    assert await outcomes_beside_a_bad_item(make, lambda _: 8, 7) == [8] * 7
+    outcomes = await outcomes_beside_a_bad_item(make, lambda tensor: tensor[3, 0].zero_(), 7)
+    assert all(map(is_spoilt, outcomes))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+async def test_a_file_that_was_written_to_is_not_wound_back(is_shared):
+    logs = [io.StringIO()] * 8 if is_shared else [io.StringIO() for _ in range(8)]
+    unused = iter(logs[:1] + logs)
+    await outcomes_beside_a_bad_item(lambda: [next(unused)], lambda one: one[0].write("a"), 7)
+    assert [log.read() for log in logs] == [""] * 8
+
+
+async def test_what_items_share_is_left_as_it_is():
+    stream = io.BytesIO(bytes(range(20)))
+    outcomes = await outcomes_beside_a_bad_item(lambda: [stream], lambda one: one[0].read(1), 3)
+    assert all(map(is_spoilt, outcomes))
+    assert stream.tell() == 4
+
+
+async def test_the_item_of_a_call_that_has_ended_is_left_as_it_is():
+    @mldev.batch
+    async def function(items):
+        await asyncio.sleep(2)
+        return [1 / len(item.read()) for item in items]
+
+    async def give_up_and_read(file):
+        with contextlib.suppress(mldev.OpError):
+            await function(file, timeout=1)
+        first = file.read(1)
+        await asyncio.sleep(5)
+        return first + file.read()
+
+    calls = function(io.BytesIO()), give_up_and_read(io.BytesIO(b"abc"))
+    assert (await asyncio.gather(*calls, return_exceptions=True))[1] == b"abc"
 
 
 async def test_a_named_temporary_file_is_wound_back():
