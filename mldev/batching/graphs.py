@@ -14,7 +14,7 @@ from mldev.graph.function import is_async
 from mldev.tensor import Array, TensorInfo
 
 _ITEMS, _RESULTS = TensorInfo((1,), object, name="items"), TensorInfo((1,), object, name="results")
-
+_ARRAYS = np.ndarray, np.void  # A row of records is a view too.
 
 Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
 """Gives the function and, for a method, its instance. So a graph need not keep them alive."""
@@ -47,12 +47,9 @@ class _AsyncCall(_Call):
 
 
 def _as_results(returned: object, count: int) -> Array:
-    if isinstance(returned, np.ndarray) and returned.ndim:
-        # The function may reuse its array, and one caller's row must not keep the others alive.
-        returned = [row.copy() for row in returned] if returned.ndim > 1 else list(returned)
-    if isinstance(returned, list | tuple):
+    if isinstance(returned, list | tuple) or (isinstance(returned, np.ndarray) and returned.ndim):
         if len(returned) == count:
-            return np.fromiter(returned, object, count)
+            return np.fromiter(map(_own_result, returned), object, count)
         came = str(len(returned))
     elif inspect.iscoroutine(returned):
         returned.close()
@@ -63,6 +60,22 @@ def _as_results(returned: object, count: int) -> Array:
         ErrorCode.INVALID_OUTPUT,
         f"expected a list of {count} result(s), one for each item, got {came}",
     )
+
+
+def _own_result(result: Any) -> Any:
+    """The function may reuse its arrays, and one caller's row must not keep the others alive."""
+    if isinstance(result, _ARRAYS):
+        return result if result.base is None else result.copy()
+    if type(result) is dict and any(map(_is_view, result.values())):
+        return {key: _own_result(value) for key, value in result.items()}
+    is_tuple = type(result) is tuple or (isinstance(result, tuple) and hasattr(result, "_make"))
+    if is_tuple and any(map(_is_view, result)):
+        return getattr(result, "_make", tuple)(map(_own_result, result))
+    return result
+
+
+def _is_view(value: object) -> bool:
+    return isinstance(value, _ARRAYS) and value.base is not None
 
 
 def _wrapper_name(function: Any) -> str | None:

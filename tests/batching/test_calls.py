@@ -1,6 +1,7 @@
 """What the callers of a decorated function get."""
 
 import asyncio
+import collections
 import functools
 import inspect
 import random
@@ -62,15 +63,31 @@ async def test_items_and_results_are_passed_as_they_are():
     assert set(seen) == {list}
 
 
-async def test_the_rows_of_an_array_outlive_its_reuse():
+Row = collections.namedtuple("Row", "scores")
+PACKINGS = {
+    "array": (lambda rows: rows, lambda row: row),
+    "list": (list, lambda row: row),
+    "tuples": (lambda rows: list(enumerate(rows)), lambda pair: pair[1]),
+    "named tuples": (lambda rows: list(map(Row, rows)), lambda row: row.scores),
+    "dicts": (lambda rows: [{"scores": row} for row in rows], lambda row: row["scores"]),
+    "records": (lambda rows: rows.view("f8,f8")[:, 0], list),
+}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+async def test_the_rows_of_an_array_outlive_its_reuse(packing):
+    pack, unpack = PACKINGS[packing]
     buffer = np.zeros((4, 2))
 
     @mldev.batch(max_size=4)
     def fill(items):
         buffer[: len(items)] = np.array(items)[:, None]
-        return buffer[: len(items)]
+        return pack(buffer[: len(items)])
 
-    assert np.array(await fill.many(range(10))).tolist() == [[n, n] for n in range(10)]
+    assert [list(unpack(row)) for row in await fill.many(range(10))] == [[n, n] for n in range(10)]
+
+
+async def test_a_flat_array_gives_each_caller_a_number():
     assert await mldev.batch(np.negative).many([1, 2]) == [-1, -2]
 
 
