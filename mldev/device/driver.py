@@ -136,7 +136,7 @@ class Driver:
         if progress != self._progress:
             self._progress = progress
             self.watchers.wake()
-        if self._drains or self._room_waits:
+        if self._drains or self._room_waits or self.lenders:
             self._watch_holdups()
 
     def _ring(self) -> None:
@@ -247,7 +247,7 @@ class Driver:
         """Only a new hang, op or loan can put more ops behind a hang or a waiting function."""
         engines = self.scheduler.engines
         holdups = engines.hangs + engines.loans + self.scheduler.ledger.accepted
-        if (engines.hangs or self._room_waits) and holdups != self._holdups:
+        if (engines.hangs or self._room_waits or self.lenders) and holdups != self._holdups:
             self._holdups = holdups
             if not self._clearing:
                 self._clearing = True
@@ -258,6 +258,8 @@ class Driver:
         for (admission, model), lenders in self._room_waits.items():
             if lenders[0].may_hold_up(self, admission.queue):
                 admission.let_in(model)
+        for lender in self.lenders:
+            lender.look_soon()
         self._flush_hung()
 
     def _flush_hung(self) -> None:

@@ -64,7 +64,7 @@ class Lender:
         driver, run, (device, ops, *_) = self.driver, self.run, wait
         self._waits.append(wait)
         driver.lenders[self] = None
-        self._look_soon()
+        self.look_soon()
         # A stop that waits for this very run ends only if the function is not waiting for it.
         if not (is_stop and run in obstacles(ops())):
             for lender in [self] if device is driver else self._circle(device):
@@ -98,7 +98,7 @@ class Lender:
             self.driver.publish()
             self.hear_news()  # The new wait may depend on a task that is waiting for an engine.
 
-    def _look_soon(self) -> None:
+    def look_soon(self) -> None:
         if self._next_look is None:
             self._next_look = self.driver.loop.call_later(STUCK_SECONDS, self._look_for_a_circle)
 
@@ -112,11 +112,11 @@ class Lender:
         self._next_look, now = None, self.driver.clock.now()
         long_waits = [wait for wait in self._waits if now - wait.since >= _STUCK_NS]
         awaited = _awaited_through(long_waits, lambda lender: lender._waits)
-        if now - self._waits[-1].since < (_PATIENCE_NS if self in awaited else _STUCK_NS):
-            self._look_soon()
+        if self in awaited or now - self._waits[-1].since < _STUCK_NS:
+            self.look_soon()
         if self not in awaited:
             return
-        why = f"model {self.run.model.name!r} awaits itself through another model"
+        why = f"model {self.run.model.name!r} awaits itself through its calls"
         for wait in (closing := self._closing(Lender._awaited_calls)):
             wait.device.flush(wait.ops(), f"{why}, which needs concurrent=True", tell=False)
         if not closing and not self._has_warned:

@@ -456,6 +456,52 @@ async def test_a_function_that_awaits_itself_in_any_way_ends_after_a_minute(join
 
 
 @virtual
+async def test_so_does_a_map_of_its_own_model_whose_source_is_late():
+    async def source(rows):
+        await asyncio.sleep(5)
+        while True:
+            yield Op(model, 0 * rows)
+
+    async def outer(rows):
+        if rows[0, 0]:
+            async for _ in device.queue_pairs[0].map(source(rows)):
+                pass
+        return rows
+
+    async with Device() as device:
+        model = await device.deploy(graph_of(outer))
+        assert await call(model, 1) == ("KERNEL_FAILED", 60)
+
+
+@virtual
+async def test_so_does_a_dequeue_of_its_own_models_op_that_comes_late():
+    async def enqueue_late(rows):
+        await asyncio.sleep(5)
+        await qp.enqueue_burst([Op(model, 0 * rows)])
+
+    async def outer(rows):
+        if rows[0, 0]:
+            await asyncio.gather(enqueue_late(rows), qp.dequeue_burst(1))
+        return rows
+
+    async with Device() as device:
+        model, (qp,) = await device.deploy(graph_of(outer)), device.queue_pairs
+        assert await call(model, 1) == ("KERNEL_FAILED", 60)
+
+
+@virtual
+async def test_so_does_its_stop_once_another_callers_timeout_has_passed():
+    async def outer(rows):
+        await asyncio.sleep(1)
+        await in_a_task_group(model.stop())
+
+    async with Device() as device:
+        model = await device.deploy(graph_of(outer))
+        outcomes = await asyncio.gather(call(model, 1), call(model, after=0.5, timeout=100))
+        assert outcomes == [("KERNEL_FAILED", 101), ("TIMEOUT", 100.5)]
+
+
+@virtual
 async def test_other_calls_meanwhile_do_not_put_that_off():
     async def beat():
         while True:
@@ -502,7 +548,7 @@ async def test_of_two_functions_that_come_to_await_each_other_one_fails(caplog):
     assert await asyncio.gather(left(1), right(0)) == [0, 0]  # A long wait alone is no circle.
     result, failure = await asyncio.gather(left(1), right(1), return_exceptions=True)
     assert (result, caplog.text) == (0, "")
-    assert "'right' awaits itself through another model" in str(failure)
+    assert "'right' awaits itself through its calls" in str(failure)
 
     patience = 20  # A timeout ends the circle by itself.
     failure, result = await asyncio.gather(left(1), right(1), return_exceptions=True)
