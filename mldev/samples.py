@@ -233,8 +233,11 @@ def _is_alike(one: Array, other: Array) -> bool:
     if one.shape != other.shape or one.dtype.kind not in "iuf":
         return np.array_equal(one, other)
     values = np.where(np.isfinite(one), one, 0).astype(float)
-    spreads, noise = np.ptp(values, axis=0), np.abs(values).max(initial=0) / 10_000
-    slack = np.minimum(spreads / 2, spreads.max(initial=0) / 20) + noise
+    spreads, sizes = np.ptp(values, axis=0), np.abs(values).max(axis=0)
+    noise = sizes / 10_000 + sizes.max(initial=0) / 10_000_000
+    # A column that is mostly cut off at 0 shows too little of its spread to be judged by it.
+    own_slack = np.where((values == 0).mean(axis=0) < 1 / 2, spreads / 4, np.inf)
+    slack = np.minimum(own_slack, spreads.max(initial=0) / 10) + noise
     return np.allclose(one, other, rtol=0, atol=slack, equal_nan=True)
 
 

@@ -215,6 +215,7 @@ def test_run_asks_what_axis_0_is_if_rows_affect_each_other(silence):
         "y = Sigmoid(sums)",
         "k = Constant<value = float {1000}>()  y = Add(sums, k)",
         "k = Constant<value = float[2] {0, 1000}>()  large = Mul(x, k)  y = Add(sums, large)",
+        "k = Constant<value = float[2] {0, 1000000}>()  y = Add(sums, k)",
     ],
 )
 def test_no_faint_start_offset_or_larger_column_hides_that(ending):
@@ -223,6 +224,22 @@ def test_no_faint_start_offset_or_larger_column_hides_that(ending):
     rows[:50] /= 1e6
     np.save("x.npy", rows)
     mldev("run m.onnx x.npy -o y.npy").assert_refused("--no-batched")
+
+
+def test_the_rounding_of_dynamic_quantization_is_no_reason_to_ask():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N, 32] x) => (float[N, 300] y) {
+            bytes, scale, zero = DynamicQuantizeLinear(x)
+            rounded = DequantizeLinear(bytes, scale, zero)
+            products = MatMul(rounded, weights)
+            y = Relu(products)
+        }""")
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((32, 300), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", random.standard_normal((200, 32), np.float32))
+    assert len(result("m.onnx x.npy")) == 200
 
 
 def test_run_takes_rows_for_samples_if_told_to_or_if_that_changes_nothing():
