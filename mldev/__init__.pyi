@@ -1,9 +1,14 @@
 # The public names. Type checkers read this file, and so does `__init__.py`.
 
+from . import conformance as conformance
+from . import conversions as conversions
+from . import debugging as debugging
+from . import demo as demo
 from . import descriptors as descriptors
 from . import faults as faults
 from . import harness as harness
 from . import kernels as kernels
+from . import loaders as loaders
 from . import metrics as metrics
 from . import timing as timing
 from .batching import Batched as Batched

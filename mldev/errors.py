@@ -41,7 +41,16 @@ class QueueFull(MLDevError):
 
 
 class ErrorCode(enum.Enum):
-    """Why an op ended with `OpStatus.ERROR`."""
+    """Why an op ended with `OpStatus.ERROR`.
+
+    - `BATCH_OUT_OF_RANGE`: the model does not take that many batches in an op.
+    - `INVALID_INPUT`, `INVALID_OUTPUT`: a tensor or a buffer is not what the model declares.
+    - `MODEL_NOT_STARTED`: the model was stopped or unloaded at enqueue.
+    - `KERNEL_FAILED`: a kernel or a function raised, or its process died.
+    - `TIMEOUT`: its time passed, or it was dropped because it would have been late.
+    - `FLUSHED`: a stop or a reset came first, or its caller went away.
+    - `DEVICE_FAULT`: a `Fail` rule drew it, or a worker crashed.
+    """
 
     BATCH_OUT_OF_RANGE = enum.auto()
     INVALID_INPUT = enum.auto()

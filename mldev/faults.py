@@ -64,29 +64,44 @@ class Fault:
 
 @attrs.frozen
 class Fail(Fault):
-    """Ends the drawn op with `DEVICE_FAULT`. The rest of its run succeeds."""
+    """Ends the drawn op with `DEVICE_FAULT`. The rest of its run succeeds.
+
+    `model`, `after`, `times` and `probability` choose the ops, as `Fault` says.
+    """
 
 
 @attrs.frozen
 class Corrupt(Fault):
-    """Changes one element of each of the drawn op's outputs, and reports `SUCCESS`."""
+    """Changes one element of each of the drawn op's outputs, and reports `SUCCESS`.
+
+    `model`, `after`, `times` and `probability` choose the ops, as `Fault` says.
+    """
 
 
 @attrs.frozen
 class Delay(Fault):
-    """Holds a run that has a drawn op for `seconds` longer."""
+    """Holds a run that has a drawn op for `seconds` longer.
+
+    `model`, `after`, `times` and `probability` choose the ops, as `Fault` says.
+    """
 
     seconds: float = attrs.field(validator=lambda _, field, value: nanoseconds(field.name, value))
 
 
 @attrs.frozen
 class Hang(Fault):
-    """Holds a run that has a drawn op, and its engine, until `device.reset()`."""
+    """Holds a run that has a drawn op, and its engine, until `device.reset()`.
+
+    `model`, `after`, `times` and `probability` choose the ops, as `Fault` says.
+    """
 
 
 @attrs.frozen
 class Crash(Fault):
-    """Crashes the worker that pops the drawn op."""
+    """Crashes the worker that pops the drawn op.
+
+    `model`, `after`, `times` and `probability` choose the ops, as `Fault` says.
+    """
 
 
 @attrs.frozen

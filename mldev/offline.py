@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 from mldev.conversions import dequantize, scales_of
-from mldev.device import Device, Op
+from mldev.core.op import Op
+from mldev.device.device import Device
 from mldev.files.arrays import growing_arrays
 from mldev.graph import Graph
 from mldev.samples import Samples, split_samples

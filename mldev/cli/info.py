@@ -11,7 +11,8 @@ import numpy as np
 from mldev.cli.options import Backend, Batched, InputShapes, ModelPath, Signature, open_graph
 from mldev.cli.output import JsonFlag, print_json, print_line, print_table, shortened
 from mldev.debugging.comparison import workload_kind
-from mldev.device import Device, ModelInfo
+from mldev.device.device import Device
+from mldev.device.info import ModelInfo
 from mldev.graph import Graph
 from mldev.graph.network import Workload
 from mldev.tensor import TensorInfo

@@ -6,7 +6,7 @@ from mldev.conformance.control import device_ops, model_ops
 from mldev.conformance.inference import inference_interleave, inference_ordered
 from mldev.conformance.options import FileList, Options
 from mldev.conformance.report import Report, Result
-from mldev.device import Device
+from mldev.device.device import Device
 from mldev.errors import MLDevError
 from mldev.files.outputs import check_outputs
 

@@ -4,7 +4,8 @@ import asyncio
 
 from mldev.conformance.options import Options
 from mldev.conformance.report import Report
-from mldev.device import Device, Model
+from mldev.device.device import Device
+from mldev.device.model import Model
 
 # Each model goes through one stage before any model begins the next.
 _SUB_TESTS = {

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from mldev.conformance.options import FileList, Options
 from mldev.conformance.report import Measurement, Report, Result
 from mldev.conformance.vectors import Vector
-from mldev.device import Device, Op, QueuePair
+from mldev.core.op import Op
+from mldev.device.device import Device
+from mldev.device.queue_pair import QueuePair
 
 
 async def inference_ordered(device: Device, options: Options, report: Report) -> None:

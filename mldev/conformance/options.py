@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import attrs
 
+from mldev.arguments import whole_number
 from mldev.errors import ValidationError
 from mldev.graph import Graph
 from mldev.loaders import load_graph
@@ -60,8 +61,7 @@ def parse_count(flag: str, text: str) -> int:
 
 def _between(low: int, high: int) -> Callable[[object, "attrs.Attribute[int]", int], None]:
     def check(_: object, field: "attrs.Attribute[int]", value: int) -> None:
-        if type(value) is not int or not low <= value <= high:
-            raise ValidationError(f"--{field.name}: expected {low} to {high}, got {value!r}")
+        whole_number(f"--{field.name}", value, low, high)
 
     return check
 

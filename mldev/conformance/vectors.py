@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from mldev.conformance.options import FileList, Options
-from mldev.device import IOInfo, Model, Op
+from mldev.core.op import Op
+from mldev.device.info import IOInfo
+from mldev.device.model import Model
 from mldev.errors import ValidationError
 from mldev.files.arrays import file_size
 from mldev.files.outputs import atomic_write

@@ -6,8 +6,11 @@ import time
 import attrs
 import numpy as np
 
+from mldev.core.op import Op
 from mldev.demo.tones import tone_samples, tones_model
-from mldev.device import Device, Model, Op, QueuePair
+from mldev.device.device import Device
+from mldev.device.model import Model
+from mldev.device.queue_pair import QueuePair
 from mldev.tensor import Array
 
 QUEUE_PAIRS = 2

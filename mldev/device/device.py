@@ -7,7 +7,6 @@ from itertools import chain
 from types import TracebackType
 from typing import Self, Unpack
 
-from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.injector import Injection
 from mldev.core.lifecycle import RUNNING, DeviceState
@@ -37,6 +36,7 @@ from mldev.graph.function import is_async
 from mldev.loaders import ModelSource
 from mldev.timeline import Timeline
 from mldev.timing import Timing
+from mldev.timing import base as timing_models
 
 DEFAULT_QUEUE_SIZE = 1024
 
@@ -47,6 +47,9 @@ class Device:
     `queue_size` (1024, or `limits.max_desc` if lower) bounds each queue pair and each model's
     `infer` queue. `op_timeout` is in seconds from acceptance. `seed` drives jitter and faults.
     `timeline` is True, or the most events to keep, to record what the device does.
+
+    `engines` is the most runs at a time. `timing` and `faults` come from `mldev.timing` and
+    `mldev.faults`. `limits` are those of a card to imitate. `_meter` is the harness's own.
     """
 
     def __init__(

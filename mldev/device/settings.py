@@ -10,7 +10,6 @@ from typing import Any, TypedDict
 import attrs
 import numpy as np
 
-from mldev import timing as timing_models
 from mldev.arguments import nanoseconds, whole_number
 from mldev.core.limits import MAX_BUCKETS, MAX_ENGINES, MAX_LENGTH, NEVER
 from mldev.core.rules import Rules
@@ -21,6 +20,7 @@ from mldev.graph import Graph
 from mldev.graph.state import StateOption
 from mldev.loaders import ModelSource, load_graph
 from mldev.timing import ModelTraits, Timing
+from mldev.timing import base as timing_models
 
 DEFAULT_MAX_BATCHES = 32
 MAX_BATCHES = 65_535  # nb_batches is a uint16 in rte_ml_op.

@@ -13,11 +13,15 @@ from mldev.errors import ErrorCode
 
 @attrs.frozen(kw_only=True)
 class Stats:
-    """The counters of `rte_ml_dev_stats`."""
+    """The counters of `rte_ml_dev_stats`.
+
+    `dequeued_count` has only successes, and `dequeue_err_count` the other ops that were dequeued.
+    `enqueue_err_count` has the ops of calls that raised. A full queue is no error.
+    """
 
     enqueued_count: int
-    dequeued_count: int  # Successes only.
-    enqueue_err_count: int  # Ops in calls that raised. A full queue is no error.
+    dequeued_count: int
+    enqueue_err_count: int
     dequeue_err_count: int
 
 
@@ -47,25 +51,27 @@ class Histogram:
 
 @attrs.frozen(kw_only=True)
 class ModelStats:
-    """A model's ops at one moment, and all that it has done since it was loaded."""
+    """A model's ops at one moment, and all that it has done since it was loaded.
+
+    - `waiting`: callers of `infer` that have no room in its queue yet.
+    - `queued`, `running`: unfinished ops that are not on an engine, and those that are.
+    - `stuck`: calls of the model that nobody waits for any more, and that have not returned.
+    - `succeeded`, `failed`: ended ops, the latter by their code.
+    - `dropped`: the `TIMEOUT`s that an engine or a link passed over, as they would be late.
+    - `queue_wait`: seconds from each op's acceptance to the start of its run.
+    - `run_time`, `batch_size`: the seconds and the batches of each run.
+    """
 
     waiting: int
-    """Callers of `infer` that have no room in its queue yet."""
     queued: int
-    """Unfinished ops that are not on an engine."""
     running: int
     stuck: int
-    """Calls of the model that nobody waits for any more, and that have not returned."""
     succeeded: int
     failed: Mapping[ErrorCode, int]
     dropped: int
-    """Those of the `TIMEOUT`s that an engine or a link passed over, as they would be late."""
     queue_wait: Histogram
-    """Seconds from each op's acceptance to the start of its run."""
     run_time: Histogram
-    """Seconds of each run."""
     batch_size: Histogram
-    """Batches in each run."""
 
 
 def model_stats(model: ScheduledModel, waiting: int) -> ModelStats:

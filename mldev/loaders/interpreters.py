@@ -39,7 +39,7 @@ class Interpreters:
         )
 
     def new(self) -> "Subgraph | Signature":
-        interpreter = litert.Interpreter(
+        interpreter = litert.Interpreter(  # type: ignore[no-untyped-call, unused-ignore]
             model_content=self._data,
             num_threads=self._options.threads,
             experimental_op_resolver_type=_RESOLVERS[self._options.kernels],

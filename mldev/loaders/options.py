@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeVar, get_args
 
 import attrs
 
-from mldev.errors import ModelError
+from mldev.arguments import whole_number
+from mldev.errors import ModelError, ValidationError
 from mldev.loaders.tflite.operator import Rounding
 
 Kernels = Literal["xnnpack", "optimized", "reference"]
@@ -16,22 +17,21 @@ def _one_of(choices: Any) -> Any:
     def check(options: object, field: "attrs.Attribute[str]", value: object) -> None:
         if value not in get_args(choices):
             expected = " or ".join(map(repr, get_args(choices)))
-            raise ModelError(f"backend option {field.name!r}: expected {expected}, got {value!r}")
+            raise ValidationError(f"{field.name!r}: expected {expected}, got {value!r}")
 
     return check
 
 
-def _thread_count(options: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if value is not None and (type(value) is not int or not 1 <= value <= _MAX_THREADS):
-        raise ModelError(f"backend option 'threads': expected 1 to {_MAX_THREADS}, got {value!r}")
+def _threads(value: object) -> int | None:
+    return None if value is None else whole_number("'threads'", value, 1, _MAX_THREADS)
 
 
-def _shape_list(options: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    def is_shape(shape: object) -> bool:
-        return isinstance(shape, list | tuple) and all(type(n) is int and n > 0 for n in shape)
-
-    if value is not None and not (isinstance(value, list | tuple) and all(map(is_shape, value))):
-        raise ModelError(f"backend option 'input_shapes': expected a list of shapes, got {value!r}")
+def _shapes(value: Any) -> list[list[int]] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or not all(isinstance(s, list | tuple) for s in value):
+        raise ValidationError(f"'input_shapes': expected a list of shapes, got {value!r}")
+    return [[whole_number("'input_shapes'", size) for size in shape] for shape in value]
 
 
 def _provider_list(providers: Any) -> list[Any]:
@@ -41,20 +41,20 @@ def _provider_list(providers: Any) -> list[Any]:
 @attrs.frozen(kw_only=True)
 class NativeOptions:
     rounding: Rounding = attrs.field(default="litert", validator=_one_of(Rounding))
-    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, validator=_shape_list)
+    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, converter=_shapes)
 
 
 @attrs.frozen(kw_only=True)
 class LiteRTOptions:
     kernels: Kernels = attrs.field(default="xnnpack", validator=_one_of(Kernels))
-    threads: int | None = attrs.field(default=None, validator=_thread_count)
-    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, validator=_shape_list)
+    threads: int | None = attrs.field(default=None, converter=_threads)
+    input_shapes: Sequence[Sequence[int]] | None = attrs.field(default=None, converter=_shapes)
 
 
 @attrs.frozen(kw_only=True)
 class OnnxOptions:
     providers: Sequence[Any] = attrs.field(default="CPUExecutionProvider", converter=_provider_list)
-    threads: int | None = attrs.field(default=None, validator=_thread_count)
+    threads: int | None = attrs.field(default=None, converter=_threads)
 
 
 _Options = TypeVar("_Options", NativeOptions, LiteRTOptions, OnnxOptions)
@@ -69,4 +69,7 @@ def parse_options(kind: type[_Options], given: Mapping[str, Any] | None) -> _Opt
             f"unknown backend option {', '.join(map(repr, unknown))}; "
             f"this backend takes {', '.join(map(repr, known))}"
         )
-    return kind(**(given or {}))
+    try:
+        return kind(**(given or {}))
+    except ValidationError as error:
+        raise ModelError(f"backend option {error}") from None

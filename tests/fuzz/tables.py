@@ -21,7 +21,8 @@ def read_or_refuse(path):
     from mldev.core.durations import Durations
     from mldev.device.settings import MAX_BATCHES
     from mldev.errors import ValidationError
-    from mldev.timing import ModelTraits, Table, bind
+    from mldev.timing import ModelTraits, Table
+    from mldev.timing.base import bind
 
     try:
         table = Table.load(path)

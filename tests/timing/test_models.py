@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from mldev.core.durations import Durations
 from mldev.descriptors.base import Cost
 from mldev.errors import ValidationError
-from mldev.timing import Linear, ModelTraits, Roofline, Table, TimingModel, bind, check
+from mldev.timing import Linear, ModelTraits, Roofline, Table, TimingModel
+from mldev.timing.base import bind, check
 
 
 def bound(timing, seed=0, **changes):

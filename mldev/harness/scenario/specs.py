@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mldev import timing as timings
 from mldev.core.limits import MAX_LENGTH, MAX_PRIORITY
 from mldev.device.device import DEFAULT_QUEUE_SIZE
 from mldev.device.info import Limits
@@ -25,6 +24,7 @@ from mldev.harness.scenario.arrival_files import ArrivalFile
 from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Replay
 from mldev.tensor import Array
 from mldev.timing import Table, Timing
+from mldev.timing import base as timings
 
 VERSION = 1
 
