@@ -1,7 +1,6 @@
 """Reading batch sizes and times from a table of somebody's own measurements."""
 
 import re
-import reprlib
 from typing import TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
@@ -11,16 +10,28 @@ from mldev.files.tables import MAX_CELLS, NS_PER_UNIT, is_data, read_table, unit
 
 _UNITS = ("s", "ms", "us", "ns")
 _BATCHES = re.compile(r"((nb|num|n|number of) )?batch(es)?( ?(size|count))?s?( n)?|bs|n")
-_TIME = re.compile(r"\b(time|latency|duration|elapsed|mean|avg|average)\b")
+_TIME = re.compile(r"\b(time|latency|duration|elapsed)\b")
 _MEAN = re.compile(r"\b(mean|avg|average)\b")
-_NOT_A_RUN_TIME = re.compile(
-    r"\bper (?!batch|run|call|iter)|\b(throughput|std|stdev|stddev|sd|deviation|error|timestamp"
-    r"|(t?p|q|perc|pctl?) ?\d+|lat(ency)? ?\d\d+|9\d+|\d+th|pct|percentile|quantile|med(ian)?"
-    r"|m(in|ax)(imum)?|variance|tail|peak|best|worst|fastest|slowest|lowest|highest)\b"
-    r"|^(model )?(load|init|compil|build|warm ?up|cold|first)\w* (\w+ )?(time|latency|[mun]?s)\b"
+# A run's time is known by these words and a unit. Any other word must be in every time's heading.
+_PLAIN = re.compile(f"{_TIME.pattern}|{_MEAN.pattern}|total|inference|run|batch|call|iter|per|in")
+_NOT_A_TIME = re.compile(
+    r"\bper (?!batch|run|call|iter)|\b(throughput|std\w*|sd|sem|deviation|error|timestamp)\b"
+    r"|\b(img|tok|req|\w+[a-rt-z]s) s(ec)?$"
 )
-_REPEATS = re.compile(r"((nb|num|n|number of) )?(runs|trials|iters|iterations|reps|repeats|calls)")
-_COUNTER = re.compile(r"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?")
+_STATISTIC = (
+    r"(t?p|q|perc\w*|pctl?|lat|latency) ?\d+|9\d+|\d+ ?(th|pc)|iqr|ci\d*|variance|jitter"
+    r"|med(ian)?|m(in|ax)(imum)?|tail|peak|best|worst|(fast|s?low|high)est"
+)
+_NOT_A_RUN = re.compile(
+    rf"\b({_STATISTIC}|pct|percentile|quantile|queue|wait)\b"
+    r"|^(model )?(load|init|compil|build|warm|cold|first)"
+)
+_REPEATS = re.compile(r"((nb|num|n|number of) )?(run|trial|iter(ation)?|rep(eat)?|call|loop)s")
+# Besides times, only these may differ between the runs of one measurement.
+_MAY_VARY = re.compile(
+    rf"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?|{_STATISTIC}"
+    r"|(.* )?(timestamp|std\w*|sd|deviation|error|throughput( .*)?|[fiqrst]ps|per s(ec|econd)?)"
+)
 
 
 def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int, list[float]]:
@@ -43,7 +54,7 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
     if len(units := {_unit(headings[time_index]), _unit(str(unit))} - {None}) > 1:
         raise ValidationError(f"{headings[time_index]!r} contradicts unit={unit!r}")
 
-    settings = [index for index, heading in enumerate(headings) if _is_a_setting(heading)]
+    settings = [index for index, heading in enumerate(headings) if _is_a_setting(_name(heading))]
     parts = []
     for part in table.columns({batch_index, time_index, *settings}):
         parts.append(part)
@@ -72,32 +83,46 @@ def _names_batches(heading: str) -> bool:
     return _BATCHES.fullmatch(words(heading)) is not None
 
 
-def _is_a_time(heading: str) -> bool:
-    return bool(_TIME.search(words(heading)) or _unit(heading))
+def _name(heading: str) -> str:
+    """Its words, even those that are run together, as in "maxlatency"."""
+    return " ".join(re.sub("latency|time(?!out|s)", r" \g<0> ", words(heading)).split())
 
 
-def _is_a_setting(heading: str) -> bool:
-    """Whether a column must not differ between two measurements of the same thing."""
-    name = words(heading)
-    return not (_is_a_time(heading) or _NOT_A_RUN_TIME.search(name) or _COUNTER.fullmatch(name))
+def _is_a_time(name: str) -> bool:
+    return bool(_TIME.search(name) or _unit(name) or _MEAN.fullmatch(name))
+
+
+def _is_a_setting(name: str) -> bool:
+    is_limit = re.search("timeout|deadline|delay|max wait", name)
+    return bool(is_limit) or not (_is_a_time(name) or _MAY_VARY.fullmatch(name))
+
+
+def _run_times(names: dict[int, str]) -> list[int]:
+    """The columns that may have the mean time of one run."""
+    if {"percentile", "quantile"} & {*names.values()}:
+        return []
+    times = {i: n for i, n in names.items() if _is_a_time(n) and not _NOT_A_TIME.search(n)}
+    found = [index for index, name in times.items() if not _NOT_A_RUN.search(name)]
+    if any(map(_REPEATS.fullmatch, names.values())):  # Any other may be that of all the runs.
+        found = [i for i in found if re.match("(?!total).*(mean|avg|aver|latency|per )", times[i])]
+    odd = {i: {w for w in times[i].split() if not (_PLAIN.fullmatch(w) or _unit(w))} for i in times}
+    plain = [i for i in found if all(odd[i] <= others for others in odd.values())]
+    return [i for i in plain if _MEAN.search(times[i])] or (found if found == plain else [])
 
 
 def _time_column(headings: list[str], batch_index: int, column: str | None) -> int:
-    names = {index: words(each) for index, each in enumerate(headings) if index != batch_index}
+    names = {index: _name(each) for index, each in enumerate(headings) if index != batch_index}
     if column is None:
-        found = [i for i in names if _is_a_time(names[i]) and not _NOT_A_RUN_TIME.search(names[i])]
-        if any(map(_REPEATS.fullmatch, names.values())):  # A total is then that of many runs.
-            found = [index for index in found if "total" not in names[index].split()]
-        found = [index for index in found if _MEAN.search(names[index])] or found
+        found = _run_times(names)
     else:
-        wanted = words(str(column))
+        wanted = _name(str(column))
         found = [index for index in names if names[index] == wanted]
         found = found or [index for index in names if f" {wanted} " in f" {names[index]} "]
     if len(found) != 1:
         wanted = (
             "one column with the mean time of a whole batch" if column is None else repr(column)
         )
-        choices = reprlib.repr([headings[index] for index in found or names])
+        choices = [headings[index][:80] for index in found or names][:100]
         raise ValidationError(f"expected {wanted}, got {choices}; choose one with column=")
     return found[0]
 

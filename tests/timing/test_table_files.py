@@ -64,8 +64,15 @@ def test_what_was_added_to_the_measurements_is_saved_too(tmp_path):
         "Batch sizes\n#,batch,ms\n1,1,2.5\n2,8,1250\n",
         "batch,time (mSec)\n1,2.5\n8,1250\n",
         '{"batch_size": 1, "latency_ms": 2.5}\n{"latency_ms": 1250, "batch_size": 8}\n',
-        "batch,compile_time_s,latency under load (ms)\n1,30,2.5\n8,40,1250\n",
+        "batch,compile_time_s,latency (ms)\n1,30,2.5\n8,40,1250\n",
         '{"batch": 1, "ms": {"mean": 2.5, "p99": 9}}\n{"batch": 8, "ms": {"mean": 1250}}\n',
+        "batch,latency under load (ms)\n1,2.5\n8,1250\n",
+        "batch,T4 mean (ms),T4 p99 (ms)\n1,2.5,3\n8,1250,1300\n",
+        "batch,ms,fps\n1,2,500\n1,3,333\n8,1250,6.4\n",
+        *(
+            f"batch,{other},latency (ms)\n1,7,2.5\n8,9,1250\n"
+            for other in ("avg queue time", "Avg Power", "avg_fps", "mean_ips", "imgs_sec")
+        ),
         pytest.param(gzip.compress(b"batch,ms\n1,2.5\n8,1250\n"), id="gzip"),
     ],
 )
@@ -92,6 +99,7 @@ def test_options_settle_what_a_csv_leaves_open(load):
         *("max_ms", "latency_99_ms", "perc99_ms", "Tail latency (ms)", "best ms", "worst ms"),
         *("Maximum latency (ms)", "Minimum (ms)", "med_ms", "lat99_ms", "latency_50_ms"),
         *("time_999_ms", "variance_ms", "load_time_ms", "warmup_ms", "First inference (ms)"),
+        *("p99latency_ms", "percentile99_ms", "latency_95pc_ms", "maxlatency_ms", "stderr_ms"),
     ],
 )
 def test_a_percentile_is_taken_only_when_asked_for(load, heading):
@@ -103,7 +111,9 @@ def test_a_percentile_is_taken_only_when_asked_for(load, heading):
 def test_the_total_of_many_runs_is_not_taken_for_one(load):
     with pytest.raises(ValidationError, match="choose one with column="):
         load("batch,iterations,total time (ms)\n1,100,200\n")
-    assert load("batch,runs,total ms,ms\n1,100,200,2\n").times == {1: 0.002}
+    with pytest.raises(ValidationError, match="choose one with column="):
+        load("batch,iterations,elapsed_s\n1,1000,2\n")
+    assert load("batch,runs,total ms,latency ms\n1,100,200,2\n").times == {1: 0.002}
     assert load("batch,total time (ms)\n1,2\n").times == {1: 0.002}
 
 
@@ -143,6 +153,25 @@ def stored(rows, **changes):
         ("batch,ms\n1,2\n", {"column": "p99"}, "expected 'p99'"),
         ("batch,p50 ms,p99 ms\n1,2,3\n", {}, "p50 ms.*p99 ms.*column="),
         ("batch,frames/s\n1,200\n", {}, "time of a whole batch"),
+        ("batch,imgs_sec\n1,200\n", {}, "time of a whole batch"),
+        ("batch,avg copy ms,latency ms\n1,2,3\n", {}, "column="),
+        ("batch,copy ms,p99 ms\n1,2,3\n", {}, "column="),
+        ("batch,percentile,ms\n1,99,3\n", {}, "column="),
+        ("batch,a,b,c,d,e,f,last\n1,2,3,4,5,6,7,8\n", {}, "'last'"),
+        *(
+            (
+                f"batch,{setting},latency\n1,1,2ms\n1,2,9ms\n",
+                {"column": "latency"},
+                "line 3: .* same",
+            )
+            for setting in (
+                "max_seq_len",
+                "threads_per_core",
+                "percentile",
+                "quantile",
+                "timeout_ms",
+            )
+        ),
         ("batch,ms per image\n1,2\n", {}, "time of a whole batch"),
         ("batch;ms\n1;1,250\n", {}, "line 2: .*this mark may be either, got '1,250'"),
         ("batch;ms\n1;1,5\n2;2.5\n", {}, "line 3: .*with a decimal comma as in other rows"),
