@@ -87,13 +87,19 @@ class Column(NamedTuple):
         whole, rest = np.divmod(whole * 10**up + carried, 10 ** down.clip(max=_PLACES))
         return sign * whole, sign * (rest + fraction / one) / 10.0**down, power - places
 
+    def amounts(self, expected: str, highest: int, doubtful: str = ".") -> Array:
+        """Numbers from 0. Where most are whole, 1,000 is a thousand, and 1.000 may be."""
+        if all(self.cells) and re.fullmatch("[0-9]*", "".join(self.cells)):  # Quicker still.
+            values = np.fromstring(" ".join(self.cells), np.int64, sep=" ")
+        else:
+            values = np.add(*self.numbers(self.decimal_mark(doubtful), expected)[:2])
+        self.require((values >= 0) & (values <= highest), expected)
+        return values
+
     def whole_numbers(self, what: str, lowest: int, highest: int = 2**31) -> Array:
         expected = f"a whole {what} from {lowest} to {highest:.2g}"
-        if all(self.cells) and re.fullmatch("[0-9]*", "".join(self.cells)):  # Quicker still.
-            whole, fraction = np.fromstring(" ".join(self.cells), np.int64, sep=" "), np.zeros(1)
-        else:
-            whole, fraction, _ = self.numbers(self.decimal_mark(doubtful=""), expected)
-        self.require((whole >= lowest) & (whole <= highest) & (fraction == 0), expected)
+        whole = (values := self.amounts(expected, highest)).astype(np.int64, copy=False)
+        self.require((whole >= lowest) & (whole == values), expected)
         return whole
 
 

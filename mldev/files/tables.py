@@ -106,6 +106,7 @@ class TableReader:
     headings: list[str]
     first_line: int
     first_row: list[str]
+    separator = ","
 
     def columns(self, indices: Iterable[int]) -> Iterator[Columns]:
         """Yield these columns of some rows at a time, from the first row."""
@@ -126,6 +127,11 @@ def read_table(text: TextIO, is_known: _Test, min_cells: int = 1) -> TableReader
     # Objects below a banner are no CSV either.
     if re.match(r'\s*(\[\s*)?\{\s*"|(.*\n){1,3}\{"\w.*\}\n\{"\w', "".join(sample[:5])):
         return _JsonLines(text)
+    if sample and re.match(r'[^\s,;|"]+( \S+){2,3} \[\d\d/\w+/\d{4}:', sample[0]):
+        raise ValidationError(
+            "a web server's access log has spaces between its cells; write it as CSV or JSON "
+            "Lines, or keep its times alone with grep -o '\\[../.../[^]]*]'"
+        )
     return _Csv(text, _separator(sample), is_known, min_cells)
 
 
@@ -194,7 +200,7 @@ class _Csv(TableReader):
     """It passes over titles, comments, empty rows and repeats of the header."""
 
     def __init__(self, text: TextIO, separator: str, is_known: _Test, min_cells: int) -> None:
-        self._text, self._separator, self._is_known = text, separator, is_known
+        self._text, self.separator, self._is_known = text, separator, is_known
         self.headings, self.first_line, self._above = [], 1, list[list[str]]()
         numbered = list(islice(chain.from_iterable(starmap(zip, self._blocks())), _TOP))
         _limit("a row", max((len(row) for _, row in numbered), default=0), _MAX_COLUMNS, "columns")
@@ -219,7 +225,7 @@ class _Csv(TableReader):
         self._text.seek(0)
         deque(islice(self._text, (line := self.first_line) - 1), 0)
         while texts := io.StringIO(self._read_block(self._text)).readlines():
-            starts, rows = _csv_rows(texts, self._text, line, self._separator)
+            starts, rows = _csv_rows(texts, self._text, line, self.separator)
             lines, line = starts[:-1], starts[-1]
             keep = [row not in self._above and (row > _PLAIN or _is_filled(row)) for row in rows]
             if lines[0] == 1 and any(map(self._is_known, rows[0][:_MAX_COLUMNS])):

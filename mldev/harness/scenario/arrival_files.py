@@ -5,6 +5,7 @@
 import datetime
 import decimal
 import functools
+import itertools
 import os
 import re
 import reprlib
@@ -18,16 +19,16 @@ import numpy as np
 from mldev.errors import ValidationError
 from mldev.files.columns import Column
 from mldev.files.tables import NS_PER_UNIT, TableReader, open_text, read_table, unit_in, words
-from mldev.harness.scenario import fields, scatter
+from mldev.harness.scenario import counts, fields, scatter
 from mldev.harness.scenario.arrivals import Log, Replay
-from mldev.harness.scenario.counts import ops_of_rows, refuse_counts
-from mldev.harness.scenario.stamps import DATE_ORDERS, is_date, stamps_like
+from mldev.harness.scenario.stamps import DATE_ORDERS, epoch_unit, is_date, stamps_like
 from mldev.tensor import Array
 
 MAX_BYTES = 2 << 30
 
 # A running total may be far above the ops in the file. A float still holds this one exactly.
-_HIGHEST = {"length": 2**31, "count": 10**15}
+_HIGHEST_COUNT = 10**15
+_NO_TIME = frozenset(("", "-", "None", "null", "NULL", "nan", "NaN", "NaT", "n/a", "N/A"))
 # A heading names the arrival time if it has one of these words, and no others but the harmless.
 # "response time" does not.
 _TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "datetime", "arrival"}
@@ -66,6 +67,7 @@ class ArrivalFile:
     A column is named by its heading, or by its number from 1. `column` has the times, in `unit`
     if they are numbers. `length_column` has each op's length. `count_column` has the ops that a
     row stands for, and False means one. With `running_total` it has all the ops so far.
+    A row lasts `period` seconds. A rate counts for `count_per` seconds.
     `where` keeps the rows whose cells have those values.
     Rows that share a time stamp are spread over its last digit, unless `scatter` is False.
     `date_order` settles dates such as 01/02/2024: it is "dmy", "mdy" or "ymd".
@@ -82,48 +84,66 @@ class ArrivalFile:
     scatter: bool = fields.instance(bool, "true or false", True)
     date_order: str | None = fields.choice(DATE_ORDERS, None)
     running_total: bool | None = fields.instance(bool, "true or false", None)
+    period: float | None = fields.seconds(None)
+    count_per: float | None = fields.seconds(None, positive=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.running_total and not self.count_column:
-            raise ValidationError("running_total: set count_column to the column that holds it")
+        for key in "running_total", "period", "count_per":
+            if getattr(self, key) and not self.count_column:
+                raise ValidationError(f"{key}: set count_column to the column that it describes")
+        if self.running_total and (self.period or self.count_per):
+            raise ValidationError("running_total: a counter has no period or count_per")
 
     def read(self) -> Replay:
         """The file's arrivals, counted from `origin`, or else from its earliest row."""
         with open_text(self.path, MAX_BYTES, fields.MAX_ARRIVALS) as text:
             table = read_table(text, self._is_time_heading)
             time_index = self._time_column(table)
-            heading, first = table.headings[time_index], table.first_row[time_index]
-            unit = self.unit or unit_in(heading)
-            stamps = stamps_like(first, unit, self.date_order)
-            details = _Details(self, table)
+            heading, details = table.headings[time_index], _Details(self, table)
             used = {time_index, *details.indices}
-            for columns in table.columns(used):
-                stamps.add(columns[time_index])
-                details.add(columns)
+            parts = (details.add(columns, time_index) for columns in table.columns(used))
+            parts = (part for part in parts if part.cells)
+            top = next(parts, None)
+            if top is None:
+                raise ValidationError(f"where: no row has {self.where}")
+            stamps = stamps_like(heading, top.cells[0], self.unit, self.date_order)
+            for part in itertools.chain([top], parts):
+                stamps.add(part)
             times = stamps.finish(None if self.origin is None else str(self.origin))
-            kept, lengths, counts = details.finish()
+            kept, lengths, values = details.finish()
             if self.count_column is None:
-                refuse_counts(table, used, times[kept])
-            if counts is None:
+                counts.refuse_counts(table, used, times[kept])
+            if values is None:
                 tick = stamps.resolution(times) if self.scatter else 0
                 times, drawn = scatter.shared_stamps(times, kept, tick)
                 if drawn and stamps.unit and stamps.tick > NS_PER_UNIT[stamps.unit]:
                     raise ValidationError(
-                        f"times such as {first} have lost their last digits, as in "
+                        f"times such as {top.cells[0]} have lost their last digits, as in "
                         "a spreadsheet; export the log again, or set scatter to false"
                     )
             else:
-                counted = table.headings[details.index_of("count")]
-                counts = ops_of_rows(counted, times[kept], counts, self.running_total)
-                times = scatter.counted_rows(
-                    times, kept, counts, self.scatter, bool(self.running_total)
-                )
-                lengths = None if lengths is None else lengths.repeat(counts)
+                times, ops = self._counted(details, times, kept, values)
+                lengths = None if lengths is None else lengths.repeat(ops)
                 drawn = times.size * self.scatter
             rows = int(kept.sum())
             log = Log(file=self, rows=rows, column=heading, unit=stamps.unit, scattered=drawn)
         times = times / fields.NS
         return Replay(times, self.speed, lengths=lengths, log=log)
+
+    def _counted(
+        self, details: "_Details", times: Array, kept: Array, values: Array
+    ) -> tuple[Array, Array]:
+        """The times of the ops in a log of counts, and how many each kept row has."""
+        if not details.count_per:
+            values = counts.ops_of_rows(details.counted, times[kept], values, self.running_total)
+        if self.scatter or details.count_per:
+            periods = counts.row_periods(times, kept, 0 if self.running_total else self.period)
+        if details.count_per:
+            values = values * (periods / fields.to_ns(details.count_per))
+        ops = counts.whole_ops(values)
+        if self.scatter:
+            return scatter.counted_rows(times, kept, ops, periods), ops
+        return times[kept].repeat(ops), ops
 
     def _is_time_heading(self, heading: str) -> bool:
         if isinstance(self.column, str):
@@ -138,11 +158,17 @@ class ArrivalFile:
             return _find(table, "column", self.column)
         named = [i for i, heading in enumerate(table.headings) if self._is_time_heading(heading)]
         dates = [index for index, cell in enumerate(table.first_row) if is_date(cell)]
-        # Beside a date, a number called "time" may be a latency.
-        found = named if set(named) & set(dates) else named + dates
+        epochs = [
+            index
+            for index, cell in enumerate(table.first_row)
+            if epoch_unit(cell) and not words(table.headings[index]).endswith("id")
+        ]
+        # Beside a date or an epoch time, a number called "time" may be a latency.
+        found = named if {*named} & {*dates, *epochs} else named + dates + (named and epochs)
         found = found or [index for index, cell in enumerate(table.first_row) if cell]
         if len(found) != 1:
-            choices = reprlib.repr(table.headings if any(table.headings) else table.first_row)
+            choices = table.headings if any(table.headings) else table.first_row
+            choices = [each[:80] for each in choices[:100]]
             raise ValidationError(
                 f"line {table.first_line}: cannot tell which of {choices} is the arrival time; "
                 "set column to its heading, or to its number counted from 1"
@@ -198,18 +224,30 @@ class _Details:
         }
         self.indices = {*(index for index, _ in self._tests), *self._numbers.values()}
         self._parts: dict[str, list[Array]] = {what: [] for what in ("kept", *self._numbers)}
+        self.counted = table.headings[self._numbers["count"]] if "count" in self._numbers else ""
+        named_per = None if file.running_total else counts.seconds_counted(self.counted)
+        self.count_per = file.count_per or named_per
+        # A rate has decimals. Where commas part the cells, 1.250 is taken to have them.
+        self._doubtful = ".," if table.separator != "," else "" if self.count_per else "."
 
-    def index_of(self, what: str) -> int:
-        return self._numbers[what]
-
-    def add(self, columns: dict[int, Column]) -> None:
-        kept = np.ones(len(next(iter(columns.values())).cells), bool)
+    def add(self, columns: dict[int, Column], time_index: int) -> Column:
+        """Returns the times. A row that `where` drops need not have one."""
+        times = columns[time_index]
+        kept = np.ones(len(times.cells), bool)
         for index, equals in self._tests:
             kept &= list(map(equals, columns[index].cells))
-        self._parts["kept"].append(kept)
         for what, index in self._numbers.items():
             column = columns[index].only(kept)
-            self._parts[what].append(column.whole_numbers(what, 0, _HIGHEST[what]))
+            self._parts[what].append(
+                column.amounts("a count from 0 to 1e+15", _HIGHEST_COUNT, self._doubtful)
+                if what == "count"
+                else column.whole_numbers(what, 0)
+            )
+        if not kept.all() and not _NO_TIME.isdisjoint(times.cells):
+            is_timed = kept | [cell not in _NO_TIME for cell in times.cells]
+            times, kept = times.only(is_timed), kept[is_timed]
+        self._parts["kept"].append(kept)
+        return times
 
     def finish(self) -> tuple[Array, Array | None, Array | None]:
         whole = {what: np.concatenate(self._parts.pop(what)) for what in list(self._parts)}

@@ -1,6 +1,7 @@
 """A log's time stamps, as nanoseconds from its earliest row's."""
 
 import datetime
+import math
 import re
 from collections.abc import Iterable
 from fractions import Fraction
@@ -9,7 +10,7 @@ import numpy as np
 
 from mldev.errors import ValidationError
 from mldev.files.columns import Column, Matches
-from mldev.files.tables import NS_PER_UNIT
+from mldev.files.tables import NS_PER_UNIT, unit_in
 from mldev.harness.scenario.fields import MAX_SECONDS, NS
 from mldev.tensor import Array
 
@@ -34,7 +35,7 @@ _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # 1990 to 2100
 _MAX_PLAIN_SECONDS = 10**11  # The year 5138.
 _HOUR, _DAY = 3600, 86_400
 _REPEATED_HOURS = 23, 0, 1, 2, 3  # Wherever summer time ends, it repeats one of these.
-_STAMPS_THAT_PROVE_PADDING = 10
+_ZEROS_THAT_PROVE_PADDING = 5
 _OFFSET = "a UTC offset"
 
 
@@ -43,10 +44,21 @@ def is_date(cell: str) -> bool:
     return bool(is_iso or (":" in cell and re.fullmatch(_DATE_AND_TIME, " ".join(cell.split()))))
 
 
-def stamps_like(first: str, unit: str | None, date_order: str | None) -> "Stamps":
+def epoch_unit(cell: str) -> str | None:
+    """The unit in which a number is an epoch time of 2001 to 2039, if there is one."""
+    found = re.fullmatch(r"(?:1\d|2[01])\d{8}((?:\d{3}){0,3})(?:[.,]\d*)?", cell)
+    return ("s", "ms", "us", "ns")[len(found[1]) // 3] if found else None
+
+
+def stamps_like(heading: str, first: str, unit: str | None, date_order: str | None) -> "Stamps":
     """The reader for a column that starts with the cell `first`."""
-    is_digits = unit is None and _DIGITS_ALONE.fullmatch(first)
-    return _Dates(date_order) if is_digits or is_date(first) else _Numbers(unit)
+    named, epoch = unit_in(heading), epoch_unit(first)
+    if not unit and named and epoch and named != epoch:  # nginx's "msec" is in seconds.
+        raise ValidationError(
+            f'{heading!r} has epoch times in {epoch}; set unit to "{epoch}" or "{named}"'
+        )
+    is_digits = not (unit or named) and _DIGITS_ALONE.fullmatch(first)
+    return _Dates(date_order) if is_digits or is_date(first) else _Numbers(unit or named)
 
 
 class Stamps:
@@ -78,10 +90,11 @@ class Stamps:
     def resolution(self, times: Array) -> int:
         """`tick`, unless an export has padded a clock's times with zeros, as in 09:30:01.000."""
         early = np.unique(times[:100_000])
-        if self._is_of_a_clock() and early.size >= _STAMPS_THAT_PROVE_PADDING:
-            for tick in NS, NS // 1000:
-                if tick > self.tick and not np.ptp(early % tick) and not np.ptp(times % tick):
-                    return tick
+        for tick in (_HOUR * NS, 60 * NS, NS, NS // 1000) if self._is_of_a_clock() else ():
+            zeros = (early.size - 1) * math.log10(tick / max(self.tick, 1))
+            is_proof = early.size > 2 and zeros >= _ZEROS_THAT_PROVE_PADDING
+            if is_proof and not np.ptp(early % tick) and not np.ptp(times % tick):
+                return tick
         return self.tick
 
     def _is_of_a_clock(self) -> bool:

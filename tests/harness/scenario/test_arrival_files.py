@@ -275,13 +275,13 @@ def test_dates_that_could_be_read_two_ways(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "heading", ["doc_count", "SampleCount", "Count of records", "cnt", "num_reqs", "req/s", "rate"]
+    "heading", ["doc_count", "SampleCount", "Count of records", "cnt", "req/s", "req_sec", "rate"]
 )
 def test_counts_as_metrics_systems_head_them_need_their_key(tmp_path, heading):
     text = f"time_s,{heading}\n0,3\n1,4\n"
     with pytest.raises(ValidationError, match="set count_column"):
         read(tmp_path, text)
-    assert len(read(tmp_path, text, count_column=heading)) == 7
+    assert len(read(tmp_path, text, count_column=heading, count_per=1)) == 7
 
 
 @pytest.mark.parametrize(
@@ -318,7 +318,7 @@ def test_a_key_that_only_later_objects_have_is_a_heading(tmp_path, key):
     text = "\n".join(map(json.dumps, rows))
     with pytest.raises(ValidationError, match=f"'{key}' .* a count of requests; set count_column"):
         read(tmp_path, text)
-    with pytest.raises(ValidationError, match="line 1: expected a whole count"):
+    with pytest.raises(ValidationError, match="line 1: expected a count"):
         read(tmp_path, text, count_column=key)
     assert len(read(tmp_path, text, count_column=key, where={key: 7})) == 21
 
@@ -427,17 +427,134 @@ def test_a_row_out_of_order_is_not_taken_for_summer_time(tmp_path, clock):
 
 
 @pytest.mark.parametrize(
-    ("heading", "period"),
+    ("heading", "seconds"),
     [
-        *((heading, 1) for heading in ("rps", "TPS", "inferences/s", "sum(rate(http_total[5m]))")),
+        *((heading, 1) for heading in ("rps", "TPS", "inferences/s", "reqs_sec", "requests_s")),
         *((heading, 60) for heading in ("RPM", "Requests per minute", "rate (1/min)")),
         ("calls/hour", 3600),
+        ("sum(rate(http_total[5m]))", 1),
+        ("increase(x[5m])", 300),
+        ("sum by (pod) (increase(x{path='/a'}[30s]))", 30),
     ],
 )
-def test_a_rate_is_not_taken_for_the_count_of_another_period(tmp_path, heading, period):
-    with pytest.raises(ValidationError, match="is a rate, and rows are 300 s apart"):
-        read(tmp_path, f"time_s,{heading}\n0,3\n300,4\n", count_column=2)
-    assert len(read(tmp_path, f"time_s,{heading}\n0,3\n{period},4\n", count_column=2)) == 7
+def test_a_rate_or_a_window_is_scaled_to_the_period(tmp_path, heading, seconds):
+    text = f"time_s,{heading}\n0,{3 * seconds}\n60,{4 * seconds}\n"
+    times = replay(tmp_path, text, count_column=2).times
+    assert np.bincount(times.astype(int) // 60).tolist() == [180, 240]
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["rate", "throughput", "rate(x[5m]) * 60", "count_over_time(x[5m])", "hits_5min", "rps_avg"],
+)
+def test_what_may_be_a_rate_needs_the_time_that_it_counts_for(tmp_path, heading):
+    text = f"time_s,{heading}\n0,30\n60,40\n"
+    with pytest.raises(ValidationError, match="may be a rate; set count_per"):
+        read(tmp_path, text, count_column=2)
+    assert len(read(tmp_path, text, count_column=2, count_per=300)) == 14
+
+
+@pytest.mark.parametrize(
+    ("heading", "options", "total"),
+    [("increase(x[1m])", {}, 125), ("rate(x[1m])", {}, 7500), ("Value", {"count_per": 60}, 125)],
+)
+@pytest.mark.parametrize("row", ["{},1.250", "{};1,25"])
+def test_fractions_of_counts_add_up(tmp_path, heading, options, total, row):
+    text = "\n".join([f"time_min{row[2]}{heading}", *map(row.format, range(100))])
+    assert len(read(tmp_path, text, count_column=2, **options)) == total
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("time_s;n\n0;1.000\n1;12", "length_column"),
+        ("time_s,n\n0,2.000\n1,1.000", "length_column"),
+        ("time_s,n\n0,1.000\n1,12", "count_column"),
+        ("time_s;rpm\n0;1.200\n60;1.350", "count_column"),
+    ],
+)
+def test_a_point_may_set_off_the_thousands_of_a_length_or_count(tmp_path, text, key):
+    with pytest.raises(ValidationError, match=r"line 2: .*this mark may be either"):
+        read(tmp_path, text, **{key: 2})
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["us-east-1", "us", "ms-marco-MiniLM", "yolov8-s", "/api/index", "/status", "qr-code"],
+)
+def test_a_series_may_have_any_name(tmp_path, heading):
+    text = f"time_min,{heading}\n0,30\n1,40\n2,50"
+    with pytest.raises(ValidationError, match="set count_column"):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, count_column=heading)) == 120
+
+
+def test_series_that_are_scraped_seconds_apart(tmp_path):
+    rows = (f"{60 * n + 2 * pod},{pod},600" for n in range(10) for pod in range(3))
+    text = "\n".join(["time_s,pod,served", *rows])
+    with pytest.raises(ValidationError, match="set count_column"):
+        read(tmp_path, text)
+    with pytest.raises(ValidationError, match="2 to 56 s apart; set period"):
+        read(tmp_path, text, count_column=3)
+    for options, rate in ({"period": 60}, 30), ({"where": {"pod": 1}}, 10):
+        times = replay(tmp_path, text, count_column=3, **options).times
+        assert np.bincount(times.astype(int) // 10)[1:60] == pytest.approx([10 * rate] * 59, 0.35)
+
+
+def test_the_unit_in_a_heading_must_fit_an_epoch_time(tmp_path):
+    text = "msec\n1715938200.250\n1715938201.750"
+    with pytest.raises(ValidationError, match="'msec' has epoch times in s; set unit"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, unit="s") == [0, 1.5]
+    assert read(tmp_path, text, unit="ms") == [0, 0.0015]
+    with pytest.raises(ValidationError, match="has epoch times in ms; set unit"):
+        read(tmp_path, "time_s\n1715938200250\n1715938201750")
+
+
+@pytest.mark.parametrize("digits", ["", ".5", "000", "000000000"])
+def test_a_number_called_time_beside_epoch_times_may_be_a_latency(tmp_path, digits):
+    rows = f"\n1715938200{digits},12\n1715938207{digits},19"
+    with pytest.raises(ValidationError, match="set column"):
+        read(tmp_path, "received_at,time_ms" + rows)
+    assert read(tmp_path, "request_id,time_ms" + rows) == [0, 0.007]
+
+
+@pytest.mark.parametrize(
+    ("form", "tick"), [("09:3{}:00", 60), ("09:3{}:00.000", 60), ("0{}:00:00", 3600)]
+)
+def test_zeros_that_pad_minutes_or_hours_make_no_bursts(tmp_path, form, tick):
+    rows = [f"2024-05-17 {form.format(n)}" for n in range(5) for _ in range(400)]
+    times = replay(tmp_path, "\n".join(rows)).times
+    assert np.median(times % tick) == pytest.approx(tick / 2, rel=0.1)
+
+
+@pytest.mark.parametrize("block", [1, 1000])
+@pytest.mark.parametrize("blank", ["", "-", "null"])
+def test_a_row_that_is_dropped_needs_no_time(tmp_path, monkeypatch, block, blank):
+    monkeypatch.setattr(tables, "_BLOCK", block)
+    text = f"time,kind\n{blank},note\n2024-05-17 09:30:00,b\n{blank},note\n2024-05-17 09:30:02,a"
+    assert read(tmp_path, text, where={"kind": "a"}) == [2]
+    with pytest.raises(ValidationError, match="line 2: expected a number"):
+        read(tmp_path, text, where={"kind": "note"})
+
+
+def test_an_access_log_is_refused_as_such(tmp_path):
+    row = '10.0.0.7 - - [17/May/2024:09:30:03 +0200] "GET / HTTP/1.1" 200 612 "-" "A (X11; Linux)"'
+    with pytest.raises(ValidationError, match="access log has spaces between its cells"):
+        read(tmp_path, f"{row}\n{row}\n")
+
+
+def test_a_message_lists_every_column(tmp_path):
+    with pytest.raises(ValidationError, match=r"'g', 'sent'\] is the arrival time"):
+        read(tmp_path, "a,b,c,e,f,g,sent\n1,2,3,4,5,6,7")
+
+
+@pytest.mark.parametrize("key", ["period", "count_per"])
+def test_keys_that_would_be_ignored_are_refused(key):
+    with pytest.raises(ValidationError, match=f"{key}: set count_column"):
+        ArrivalFile("log.csv", **{key: 60})
+    with pytest.raises(ValidationError, match="a counter has no"):
+        ArrivalFile("log.csv", count_column=2, running_total=True, **{key: 60})
 
 
 def test_whole_numbers_need_a_unit_unless_they_are_epoch_seconds(tmp_path):
@@ -490,28 +607,40 @@ def test_zeros_that_pad_a_clocks_seconds_make_no_bursts(tmp_path, heading, form,
 
 
 @pytest.mark.parametrize(
-    ("minutes", "running_total", "lasts"),
+    ("minutes", "period", "lasts"),
     [
-        ([0, 1, 2, 3, 4, 50, 51], False, 1),
-        ([0, 1, 2, 3, 4, 50], False, 1),
-        ([0, 1, 2, 3, 4, 50, 51], True, 46),
-        ([0, 1, 2, 3, 4, 9, 14], False, 1),
-        ([0, 2, 5, 9, 14, 21], False, 7),
+        ([0, 1, 2, 3, 4, 50, 51], 60, 1),
+        ([0, 1, 2, 3, 4, 50], 60, 1),
+        ([0, 1, 2, 3, *range(4, 100, 5)], 60, 1),
+        ([0, 2, 5, 9, 14, 21], 0, 7),
+        ([*range(0, 480, 60), *range(480, 600)], 0, 60),
     ],
-    ids=["gap", "gap at the end", "counter", "equal gaps", "irregular"],
+    ids=["gap", "gap at the end", "equal gaps", "irregular", "hours and then minutes"],
 )
-def test_missing_rows_do_not_flatten_the_peak_before_them(tmp_path, minutes, running_total, lasts):
-    counts = [5000 * (row > 4 if running_total else row == 4) for row in range(len(minutes))]
-    rows = (f"2024-05-17 09:{minute:02},{n}" for minute, n in zip(minutes, counts, strict=True))
-    text = "\n".join(["time,count", *rows])
-    times = read(tmp_path, text, count_column="count", running_total=running_total)
+def test_uneven_rows_of_counts_need_their_period(tmp_path, minutes, period, lasts):
+    rows = (f"{minute},{5000 * (row == 4)}" for row, minute in enumerate(minutes))
+    text = "\n".join(["time_min,count", *rows])
+    with pytest.raises(ValidationError, match="s apart; set period"):
+        read(tmp_path, text, count_column="count")
+    times = read(tmp_path, text, count_column="count", period=period)
     assert np.ptp(times) == pytest.approx(60 * lasts, rel=0.01)
 
 
-def test_many_equal_gaps_may_be_a_longer_period(tmp_path):
-    rows = (f"{minute},600" for minute in [*range(30), *range(30, 100, 5)])
-    with pytest.raises(ValidationError, match="60 s apart, but a stretch of them 300 s"):
-        read(tmp_path, "\n".join(["time_min,count", *rows]), count_column="count")
+def test_the_rise_of_a_counter_covers_missing_rows(tmp_path):
+    text = "time_min,n\n0,0\n1,0\n47,5000.0\n48,5000.25"
+    times = read(tmp_path, text, count_column="n", running_total=True)
+    assert (len(times), np.ptp(times)) == (5000, pytest.approx(46 * 60, rel=0.01))
+
+
+def test_settings_reach_the_period_of_a_log(tmp_path):
+    write(tmp_path, "time_s,value\n0,0.5\n", "log.csv")
+    path = write(
+        tmp_path,
+        """models = [{ name = "m", timing = { kind = "linear" } }]
+        streams = [{ model = "m", arrivals = { kind = "replay", path = "log.csv" } }]""",
+    )
+    settings = {"count_column": "value", "period": 60, "count_per": 1}
+    assert harness.read_scenario(path, settings=settings).streams[0].arrivals.times.size == 30
 
 
 def test_a_log_needs_lengths_if_they_take_time(tmp_path):
@@ -547,7 +676,7 @@ def test_streams_cut_from_a_log_stay_aligned_and_add_up(tmp_path):
 
 def test_a_row_may_stand_for_many_ops(tmp_path):
     text = 'time_min,count,size\n1,0,5\n0,"1,200",4\n3,3000,6\n'
-    found = replay(tmp_path, text, count_column="count", length_column="size")
+    found = replay(tmp_path, text, count_column="count", length_column="size", period=0)
     per_minute = np.bincount(found.times.astype(int) // 60)
     assert per_minute[:3].tolist() == [1200, 0, 0]
     assert per_minute[3:] == pytest.approx([1500, 1500], rel=0.06)
@@ -557,16 +686,22 @@ def test_a_row_may_stand_for_many_ops(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "per_ten_seconds"),
+    ("rows", "period", "per_ten_seconds"),
     [
-        ("0,a,50\n0,b,50\n10,b,50\n20,a,50\n20,b,50", [50, 0, 50]),
-        ("0,a,50\n1,b,50\n10,a,50\n11,b,50", [50, 50]),
+        ("0,a,50\n0,b,50\n10,b,50\n20,a,50\n20,b,50", 10, [50, 0, 50]),
+        ("0,a,50\n1,b,50\n10,a,50\n11,b,50", None, [50, 50]),
     ],
     ids=["zeros left out", "sampled apart"],
 )
-def test_the_periods_of_one_series_among_several(tmp_path, rows, per_ten_seconds):
+def test_the_periods_of_one_series_among_several(tmp_path, rows, period, per_ten_seconds):
     text = f"time_s,series,n\n{rows}"
-    a, b = (replay(tmp_path, text, count_column="n", where={"series": s}).times for s in "ab")
+    if period:
+        with pytest.raises(ValidationError, match="set period"):
+            read(tmp_path, text, count_column="n", where={"series": "a"})
+    a, b = (
+        replay(tmp_path, text, count_column="n", where={"series": s}, period=period).times
+        for s in "ab"
+    )
     assert np.bincount(a.astype(int) // 10).tolist() == per_ten_seconds
     assert max(a[a < 10]) > 5
     assert not set(a) & set(b)
@@ -575,11 +710,11 @@ def test_the_periods_of_one_series_among_several(tmp_path, rows, per_ten_seconds
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("0,2.5\n1,3", "line 2: expected a whole count"),
-        ("0,-1\n1,3", "line 2: expected a whole count"),
+        ("0,2.5\n1,3", "may be a rate; set count_per"),
+        ("0,-1\n1,3", "line 2: expected a count"),
         ("0,5", "one time stamp does not say how long"),
         ("0,0\n1,0", "count_column: expected 1 to 10,000,000 ops in all, got 0"),
-        ("0,2000000000\n1,2000000000", "ops in all, got 4000000000"),
+        ("0,3000000000\n1,3000000000", "ops in all, got 6000000000"),
     ],
 )
 def test_bad_counts(tmp_path, rows, message):
