@@ -1,5 +1,6 @@
 """The options with which `mldev load` and `mldev plan` choose and change a scenario."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -26,6 +27,9 @@ SetOption: TypeAlias = Annotated[
     typer.Option("--set", metavar="FIELD=VALUE", help="Change a field, such as engines=4."),
 ]
 
+# A table is read along with its scenario, and does not keep the keys that said how.
+_TABLE_FILE_KEY = re.compile(r"(?:.*\.)?(timing|transfer_in|transfer_out)\.(path|unit|column)")
+
 
 def read_with_settings(
     path: Path | None, settings: list[str] | None, **options: Any
@@ -47,6 +51,12 @@ def parse_setting(option: str, text: str) -> tuple[str, list[Any]]:
     values += brace + table
     if not name.strip() or not values.strip():
         raise ValidationError(f"{option}: expected FIELD=VALUE, got {text!r}")
+    if found := _TABLE_FILE_KEY.fullmatch(name.strip()):
+        table, key = found.groups()
+        raise ValidationError(
+            f"{option}: a timing table's {key} can be set only in the scenario file, "
+            f'as in {table} = {{ kind = "table", path = "card.csv", column = "p50", unit = "ms" }}'
+        )
     if values.lstrip().startswith("{") and not name.strip().endswith(OPEN_TABLES):
         raise ValidationError(f"{option}: give a table's keys one by one, as in slo.p99=0.005")
     try:

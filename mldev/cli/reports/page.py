@@ -29,7 +29,7 @@ dt { color: #555 }
 .missed { border-color: #c62a2f; background: #fdeeee }
 .warning { border-color: #ad5700; background: #fff5e0 }
 .plots, .tables { gap: 1.75rem 3rem; margin-top: 1.75rem }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr)) }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)) }
 .tables { display: flex; flex-wrap: wrap }
 section { min-width: 0; overflow-x: auto }
 /* A shadow at the right edge says that a table goes on. White that scrolls with it hides that. */
