@@ -81,6 +81,8 @@ def test_the_clock_can_be_chosen_before_the_file_is_checked(tmp_path):
         ("load s.toml --set engines", "--set: expected FIELD=VALUE"),
         ("load s.toml --set engines=1,2", "--set: expected one value"),
         ("load s.toml --set engnes=1", "did you mean 'engines'"),
+        ("load s.toml --set timing.column=p50", "column can be set only in the scenario file"),
+        ("plan s.toml --vary models.kws.transfer_in.unit=s,ms", "unit can be set only in the"),
         ("load s.toml --duration -1", "duration: expected"),
         ("load --json s.toml", "would overwrite s.toml"),
         ("load s.toml --report no/where.html", "--report: expected a file in a folder"),
@@ -142,7 +144,39 @@ def test_the_terminal_and_the_page_say_what_ran_and_why_it_missed(tmp_path):
         assert "log.csv; 300 rows over 99.50 s; time_ms read as milliseconds" in shown
         assert "mean 3.02/s, peak 102/s" in shown
         assert re.search(r"on average: 9\d% in the queue, \d% running", shown)
-        assert "came from 40 to 41 s. The load was then 102 ops/s, against a mean of 3." in shown
+        assert re.search(
+            r"from 40\.\d+ to 41 s. The load was then 10\d ops/s, against a mean of 3", shown
+        )
+
+
+def test_faults_are_part_of_what_ran(tmp_path):
+    delay = '[[faults]]\nkind = "delay"\nmodel = "kws"\nseconds = 0.01\ntimes = 2\n'
+    write(tmp_path, f'{TOML}{delay}[[faults]]\nkind = "corrupt"\n', "s.toml")
+    outcome = mldev("load s.toml --report r.html --json r.json")
+    for shown in outcome.out, Page(tmp_path / "r.html").text:
+        assert "delay (model kws, times 2, seconds 0.01)" in shown
+    assert "fault: corrupt" in outcome.out
+    assert harness.Report.load("r.json").faults == [
+        {"kind": "delay", "model": "kws", "times": 2, "seconds": 0.01},
+        {"kind": "corrupt"},
+    ]
+
+
+def test_max_wait_is_named_only_when_it_held_the_ops():
+    line = "load s.toml --set max_wait=0.01"
+    assert "a fuller run, which max_wait allows" in mldev(f"{line} --set rate=200").out
+    saturated = mldev(f"{line} --set rate=40000").out
+    assert "in the queue" in saturated
+    assert "a fuller run" not in saturated
+
+
+@pytest.mark.parametrize(
+    ("slo", "words"), [("p99=0.0005", "spread over the whole run"), ("max=0.0013", "at any time")]
+)
+def test_slow_runs_under_steady_traffic_have_no_busy_spell(slo, words):
+    shown = mldev(f"load s.toml --duration 10 --set rate=50 --set jitter=1 --set slo.{slo}").out
+    assert words in shown
+    assert "of them came" not in shown
 
 
 def test_links_priorities_and_dropped_ops_are_shown(tmp_path):

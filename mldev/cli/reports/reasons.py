@@ -1,9 +1,18 @@
 """Saying why an SLO was missed, from the run's own figures."""
 
+import math
+
 from mldev.cli.output import format_rate, format_seconds
 from mldev.cli.reports.text import causes, format_value, missed_terms
 from mldev.harness import Report
-from mldev.harness.report.figures import OUTAGE, OVERLOAD, Check, Offenders, StreamFigures
+from mldev.harness.report.figures import (
+    MOST_NAMED_SPELLS,
+    OUTAGE,
+    OVERLOAD,
+    Check,
+    Offenders,
+    StreamFigures,
+)
 
 _MOST_REASONS = 8
 _PLACES = {
@@ -16,8 +25,10 @@ _PLACES = {
 _VISIBLE_SHARE = 0.005
 # Ops that take this much of the measured time to arrive have no moment of their own.
 _THROUGHOUT = 0.6
-_MOST_SPELLS = 3
-_BUSY = 1.1
+# A peak is named if the load over the whole of the spells would hide it.
+_HIDDEN_PEAK = 3
+# The wait for a fuller run is named if it can be this much of the latency.
+_NOTABLE_SHARE = 0.2
 
 
 def explain_misses(report: Report) -> list[str]:
@@ -59,23 +70,45 @@ def _where(report: Report, found: Offenders) -> str:
         for part, seconds in sorted(found.time_spent.items(), key=lambda item: -item[1])
         if seconds >= _VISIBLE_SHARE * total
     ]
-    return f"They took {format_seconds(total)} on average: {', '.join(shares)}."
+    where = f"They took {format_seconds(total)} on average: {', '.join(shares)}."
+    if found.batching_wait >= _NOTABLE_SHARE * total:
+        wait = format_seconds(found.batching_wait)
+        where += f" Up to {wait} of that was the wait for a fuller run, which max_wait allows."
+    return where
 
 
 def _when(report: Report, found: Offenders) -> str:
-    lasted = sum(end - start for start, end in found.spells)
-    if len(found.spells) > _MOST_SPELLS and found.rate < _BUSY * report.offered_rate:
-        # The load does not account for the gaps between them, so they are chance.
-        lasted = found.spells[-1][1] - found.spells[0][0]
+    spells = found.spells
+    lasted = sum(end - start for start, end in spells)
     if lasted >= _THROUGHOUT * (report.duration - report.warmup):
-        return "They came throughout the run."
-    spells = [f"from {format_rate(start)} to {format_rate(end)} s" for start, end in found.spells]
-    when = " and ".join(spells)
-    if len(spells) > _MOST_SPELLS:
-        first, last = format_rate(found.spells[0][0]), format_rate(found.spells[-1][1])
-        when = f"in {len(spells)} spells between {first} and {last} s"
-    return (
-        f"{found.share:.0%} of them came {when}. "
-        f"The load was then {format_rate(found.rate)} ops/s, "
-        f"against a mean of {format_rate(report.offered_rate)}."
-    )
+        return "They were spread over the whole run."
+    varies = any(stream.arrivals.get("kind") in ("onoff", "replay") for stream in report.streams)
+    mostly_ran = 2 * found.time_spent.get("run", 0) > sum(found.time_spent.values())
+    if mostly_ran and not (varies or report.faults or report.clock == "real"):
+        return "The load was steady, so they could have come at any time."
+    if len(spells) > MOST_NAMED_SPELLS:
+        when = f"in {len(spells):,} spells {_span(spells[0][0], spells[-1][1])}"
+    else:
+        when = " and ".join(_span(*spell) for spell in spells)
+    came = f"{found.share:.0%} of them came {when}."
+    if not varies:
+        return came
+    mean = format_rate(report.offered_rate)
+    came += f" The load was then {format_rate(found.rate)} ops/s, against a mean of {mean}."
+    if found.peak_rate > _HIDDEN_PEAK * found.rate:
+        moment = _time(found.peak_time, lasted / len(spells))
+        came += f" It reached {format_rate(found.peak_rate)} near {moment} s."
+    return came
+
+
+def _span(start: float, end: float) -> str:
+    if start == end:
+        return f"at {_time(start, 0)} s"
+    return f"from {_time(start, end - start)} to {_time(end, end - start)} s"
+
+
+def _time(seconds: float, scale: float) -> str:
+    """With the digits that tell apart times a tenth of `scale` apart. An instant has 3."""
+    decimals = max(1 - math.floor(math.log10(scale)), 0) if scale else 3
+    text = f"{seconds:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text

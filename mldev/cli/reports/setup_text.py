@@ -32,7 +32,7 @@ def describe_conditions(report: Report) -> str:
 
 
 def describe_setup(report: Report) -> Iterator[tuple[str, str]]:
-    """The device, each model, and each stream with its log."""
+    """The device, each model, each stream with its log, and each fault."""
     if report.device is None:
         return
     yield "device", _device(report.device)
@@ -42,6 +42,8 @@ def describe_setup(report: Report) -> Iterator[tuple[str, str]]:
         yield f"stream {stream.name}", _stream(stream, report.device)
         if stream.log:
             yield f"log of {stream.name}", _log(stream.log)
+    for fault in report.faults:
+        yield "fault", _of_a_kind(fault)
 
 
 def _device(device: DeviceSetup) -> str:
@@ -98,7 +100,7 @@ def _of_a_kind(settings: Settings) -> str:
 
 
 def _setting(key: str, value: Any) -> str:
-    if key == "times":
+    if key == "times" and isinstance(value, dict):  # A fault's is a count.
         rows = list(value.items())
         ends = dict([rows[0], rows[-1]])
         return " to ".join(f"{format_seconds(time)} at {count}" for count, time in ends.items())

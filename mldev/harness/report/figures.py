@@ -13,6 +13,9 @@ PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 PARTS = ("link", "queue", "run", "order", "host")
 """Where an op's latency goes. "order" is the wait for an earlier op of its queue pair."""
 
+MOST_NAMED_SPELLS = 3
+"""More are kept only if the load accounts for them, and even then they are only counted."""
+
 OVERLOAD = "overload"
 """The device cannot go on carrying the load. The value is the share of ops left unserved."""
 OUTAGE = "outage"
@@ -60,7 +63,9 @@ class Offenders:
     """The ops behind a missed term: those that were slower than its limit, or were lost.
 
     `share` of them arrived in `spells`, each a start and an end, while the device was offered
-    `rate` ops a second. `time_spent` has the slow ops' mean seconds in each of `PARTS`.
+    `rate` ops a second. They came fastest at `peak_time`, under a load of `peak_rate`.
+    `time_spent` has the slow ops' mean seconds in each of `PARTS`. Of those in the queue, up to
+    `batching_wait` were a wait for a fuller run.
     """
 
     ops: int
@@ -68,6 +73,9 @@ class Offenders:
     spells: list[tuple[float, float]]
     rate: float
     time_spent: dict[str, float]
+    peak_time: float = 0.0
+    peak_rate: float = 0.0
+    batching_wait: float = 0.0
 
 
 @attrs.frozen(kw_only=True)
@@ -184,6 +192,7 @@ class Report(Stored):
     warnings: list[str]
     device: DeviceSetup | None = None
     links: dict[str, float] = attrs.Factory(dict)
+    faults: list[Settings] = attrs.Factory(list)
 
     @property
     def passed(self) -> bool:

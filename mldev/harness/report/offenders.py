@@ -1,34 +1,123 @@
 """Finding the ops behind a missed term of an SLO: when they came, and where their time went."""
 
+import math
+
 import numpy as np
 
-from mldev.harness.report.figures import PARTS, Check, Offenders
-from mldev.harness.report.recorder import Tally
+from mldev.harness.report.figures import MOST_NAMED_SPELLS, PARTS, Check, Offenders
+from mldev.harness.report.recorder import WINDOWS, Tally
+from mldev.harness.scenario.arrivals import OnOff, Replay
 from mldev.harness.scenario.fields import NS
+from mldev.harness.scenario.specs import Scenario
 from mldev.tensor import Array
 
-# The spells that are named hold this share of the ops, so that strays do not add to them.
-_MOST = 0.8
+# Among times that fall at random, a gap is almost never so much longer than the mean.
+_BREAK = 15
+# A spell that has less than this share of the largest one's ops is only strays.
+_STRAY = 0.1
+# Enough ops that chance alone does not make a peak of them.
+_IN_A_PEAK = 50
+# The load at an instant is that of the next second, or of the next window if that is shorter.
+_INSTANT = 1.0
 
 
-def offenders(check: Check, tally: Tally, rates: Array, window: float) -> Offenders | None:
-    """`rates` has the ops a second of all streams, in each window of `window` seconds."""
+class Load:
+    """What all streams offered, at any scale of time.
+
+    Only logs and on/off streams vary. The rest count at their mean, so that chance is not load.
+    """
+
+    def __init__(self, scenario: Scenario, tallies: list[Tally]) -> None:
+        self._seconds = scenario.end - scenario.warmup
+        self._instant = min(_INSTANT, scenario.end / WINDOWS)
+        self._mean = self._steady = 0.0
+        self._varying: list[tuple[OnOff | Replay, int]] = []
+        for stream, tally in zip(scenario.streams, tallies, strict=True):
+            rate = tally.offered / (self._seconds * scenario.replications)
+            self._mean += rate
+            if isinstance(stream.arrivals, OnOff | Replay):
+                self._varying.append((stream.arrivals, stream.burst))
+            else:
+                self._steady += rate
+
+    def during(self, spells: Array) -> float:
+        """Ops a second from each start until its end, which are in ns."""
+        bounds = self._bounds(spells)
+        ops = sum(burst * np.diff(_count(each, bounds)).sum() for each, burst in self._varying)
+        return self._steady + float(ops / np.diff(bounds).sum())
+
+    def accounts_for(self, spells: Array) -> bool:
+        """Whether a typical one had more ops than chance would crowd together in such a run."""
+        rate, mean = self.during(spells), self._mean
+        if not self._varying or rate <= mean:
+            return False
+        # The log of the odds against so many Poisson arrivals.
+        surprise = (rate * math.log(rate / mean) - rate + mean) * np.diff(
+            self._bounds(spells)
+        ).mean()
+        return bool(surprise > math.log(mean * self._seconds))
+
+    def _bounds(self, spells: Array) -> Array:
+        bounds = (spells - 0.5) / NS  # Arrivals were rounded to whole nanoseconds.
+        bounds[bounds[:, 0] == bounds[:, 1], 1] += self._instant
+        return bounds
+
+
+def _count(arrivals: OnOff | Replay, before: Array) -> Array:
+    if isinstance(arrivals, Replay):
+        return arrivals.times.searchsorted(before * arrivals.speed)
+    return np.reshape(
+        [arrivals.expected_count(time) for time in before.clip(0).ravel().tolist()], before.shape
+    )
+
+
+def offenders(check: Check, tally: Tally, load: Load) -> Offenders | None:
     if check.metric == "loss":
-        counts, sums = np.array(tally.window_losses), {}
+        moments, sums, held = tally.lost, {}, 0.0
     else:
         slow = tally.slow[check.limit]
-        counts, sums = slow.window_counts, dict(zip(PARTS, slow.part_sums.tolist(), strict=True))
-    if not (ops := int(counts.sum())):
+        moments, held = slow.moments, slow.held
+        sums = dict(zip(PARTS, slow.part_sums.tolist(), strict=True))
+    if not (times := moments.sorted()).size:
         return None
-    worst_first = np.argsort(-counts, kind="stable")
-    last_needed = worst_first[counts[worst_first].cumsum().searchsorted(_MOST * ops)]
-    is_bad = counts >= counts[last_needed]
-    # A spell starts and ends where `is_bad` changes.
-    bounds = np.flatnonzero(np.diff(is_bad, prepend=False, append=False)).reshape(-1, 2) * window
+    firsts, lasts = _spells(times).T
+    spells = np.column_stack([times[firsts], times[lasts]])
+    share = float((lasts + 1 - firsts).sum()) / times.size
+    if len(spells) > MOST_NAMED_SPELLS and not load.accounts_for(spells):
+        spells, share = times[None, [0, -1]], 1.0
+    peak = _tightest(times)
     return Offenders(
-        ops=ops,
-        share=float(counts[is_bad].sum()) / ops,
-        spells=[(start, end) for start, end in bounds.tolist()],
-        rate=float(rates[is_bad].mean()),
-        time_spent={part: total / ops / NS for part, total in sums.items()},
+        ops=moments.count,
+        share=share,
+        spells=[(start, end) for start, end in (spells / NS).tolist()],
+        rate=load.during(spells),
+        peak_time=float(peak[0, 0]) / NS,
+        peak_rate=load.during(peak),
+        time_spent={part: total / moments.count / NS for part, total in sums.items()},
+        batching_wait=held / moments.count / NS,
     )
+
+
+def _spells(times: Array) -> Array:
+    """The first and last index of each large cluster. Together they hold half or more."""
+    gaps = np.diff(times)
+    ordered = np.sort(gaps[gaps > 0])
+    # Each is held against the shorter ones only, since many long gaps would hide each other.
+    is_break = ordered[1:] > _BREAK * ordered.cumsum()[:-1] / np.arange(1, ordered.size)
+    is_break[: max(ordered.size // 2 - 1, 0)] = False
+    shortest_break = ordered[1:][is_break].min(initial=times[-1] + 1)
+    # So few instants are each named.
+    cuts = np.flatnonzero(gaps >= (1 if ordered.size < MOST_NAMED_SPELLS else shortest_break))
+    clusters = np.column_stack([np.append(0, cuts + 1), np.append(cuts, times.size - 1)])
+    sizes = clusters[:, 1] + 1 - clusters[:, 0]
+    falling = np.sort(sizes)[::-1]
+    needed_for_half = falling[falling.cumsum().searchsorted(times.size / 2)]
+    large: Array = clusters[sizes >= min(_STRAY * falling[0], needed_for_half)]
+    return large
+
+
+def _tightest(times: Array) -> Array:
+    """The spell in which they came fastest."""
+    count = min(_IN_A_PEAK, times.size - 1)
+    first = int((times[count:] - times[: times.size - count]).argmin())
+    return times[None, [first, first + count]]

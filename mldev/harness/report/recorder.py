@@ -1,5 +1,6 @@
 """Gathering one run's figures in bounded memory, thousands of ops at a time."""
 
+import math
 from collections import Counter, defaultdict
 from typing import Self
 
@@ -9,21 +10,62 @@ import numpy as np
 from mldev.harness.report.figures import PARTS
 from mldev.harness.report.histogram import Histogram
 from mldev.harness.scenario.fields import to_ns
-from mldev.harness.scenario.specs import Scenario
+from mldev.harness.scenario.specs import ModelSpec, Scenario, Stream
 from mldev.tensor import Array
 
 WINDOWS = 100
+_MOST_MOMENTS = 4096
 
 
 def _series() -> Array:
     return np.zeros(WINDOWS)
 
 
+class Moments:
+    """When some ops arrived. Of many, every second time is kept, then every fourth, and so on."""
+
+    def __init__(self) -> None:
+        self.count, self._step = 0, 1
+        self._kept: list[int] = []
+
+    def add_one(self, time: int, ops: int) -> None:
+        """Quicker than `add` for ops that come singly, as losses do."""
+        due = (self.count + ops) // self._step - self.count // self._step
+        self.count += ops
+        if due:
+            self._kept += [time] * due
+            if len(self._kept) > _MOST_MOMENTS:
+                self._thin(1)
+
+    def add(self, times: Array) -> None:
+        self._kept += times[~self.count % self._step :: self._step].tolist()
+        self.count += times.size
+        self._thin(1)
+
+    def merge(self, other: Self) -> None:
+        self._thin(other._step)
+        stride = self._step // other._step
+        self._kept += other._kept[~(self.count // other._step) % stride :: stride]
+        self.count += other.count
+        self._thin(1)
+
+    def sorted(self) -> Array:
+        return np.sort(np.array(self._kept, np.int64))
+
+    def _thin(self, least_step: int) -> None:
+        while len(self._kept) > _MOST_MOMENTS or self._step < least_step:
+            self._kept, self._step = self._kept[1::2], 2 * self._step
+
+
 @attrs.define(eq=False)
 class Slow:
-    """The measured ops that were slower than a limit: when they came, and their time by `PARTS`."""
+    """The measured ops that were slower than a limit: when they came, and their time by `PARTS`.
 
-    window_counts: Array = attrs.Factory(_series)
+    `held` is the most of their time in the queue that can have been a wait for company.
+    """
+
+    moments: Moments = attrs.Factory(Moments)
+    held: float = 0.0
     part_sums: Array = attrs.Factory(lambda: np.zeros(len(PARTS)))
 
 
@@ -46,14 +88,15 @@ class Tally:
     window_counts: Array = attrs.Factory(_series)
     window_sums: Array = attrs.Factory(_series)
     window_peaks: Array = attrs.Factory(_series)
-    # Lists, since losses come one at a time.
+    # A list, since losses come one at a time.
     window_losses: list[int] = attrs.Factory(lambda: [0] * WINDOWS)
-    window_warmup_losses: list[int] = attrs.Factory(lambda: [0] * WINDOWS)
+    lost: Moments = attrs.Factory(Moments)
     slow: defaultdict[float, Slow] = attrs.Factory(lambda: defaultdict(Slow))
 
     @property
     def window_arrivals(self) -> Array:
-        return self.window_counts + np.add(self.window_losses, self.window_warmup_losses)
+        arrivals: Array = self.window_counts + self.window_losses
+        return arrivals
 
     def merge(self, other: Self) -> None:
         self.offered += other.offered
@@ -69,9 +112,10 @@ class Tally:
         self.window_sums += other.window_sums
         self.window_peaks = np.maximum(self.window_peaks, other.window_peaks)
         self.window_losses = _added(self.window_losses, other.window_losses)
-        self.window_warmup_losses = _added(self.window_warmup_losses, other.window_warmup_losses)
+        self.lost.merge(other.lost)
         for limit, slow in other.slow.items():
-            self.slow[limit].window_counts += slow.window_counts
+            self.slow[limit].moments.merge(slow.moments)
+            self.slow[limit].held += slow.held
             self.slow[limit].part_sums += slow.part_sums
 
 
@@ -150,6 +194,27 @@ def _time_since(events: Array, edges: Array) -> Array:
     return elapsed
 
 
+def _company(model: ModelSpec, stream: Stream) -> tuple[int, float]:
+    """The ns for which a run waits for company, and how many of the stream's ops fill it."""
+    most = (model.max_batches or math.inf) / (stream.batches or model.min_batches or 1)
+    return (0 if model.merge is False else to_ns(model.max_wait)), most
+
+
+def _released(ready: Array, started: Array, sent: Array, max_wait: int, most: float) -> Array:
+    """By when each op's run was free to start: once it was full, or its oldest had waited.
+
+    Other streams' ops are not seen. They could only have made it sooner.
+    """
+    _, firsts, runs, sizes = np.unique(
+        started, return_index=True, return_inverse=True, return_counts=True
+    )
+    filled = np.zeros(firsts.size, np.int64)
+    np.maximum.at(filled, runs, ready)
+    waited = sent[firsts] + max_wait
+    released: Array = np.where(sizes + 1 > most, np.minimum(filled, waited), waited)[runs]
+    return released
+
+
 class Recorder:
     """Everything measured in one replication, or in several after `merge`. Times are in ns."""
 
@@ -162,6 +227,8 @@ class Recorder:
         ]
         linked = {m.name for m in scenario.models if m.transfer_in or m.transfer_out}
         self._has_links = [stream.model in linked for stream in scenario.streams]
+        models = {model.name: model for model in scenario.models}
+        self._company = [_company(models[stream.model], stream) for stream in scenario.streams]
         self.depths = [Depth() for _ in range(scenario.device.queue_pairs)]
         self.batch_sizes: dict[str, dict[int, int]] = {
             m.name: defaultdict(int) for m in scenario.models
@@ -207,11 +274,16 @@ class Recorder:
         tally.window_counts[windows] += counts
         tally.window_sums[windows] += np.add.reduceat(latency.astype(np.float64), firsts)
         _raise_peaks(tally.window_peaks, windows, np.maximum.reduceat(latency, firsts))
+        max_wait, most = self._company[stream]
         for limit in self._limits[stream]:
             slow = np.flatnonzero(latency[measured] > to_ns(limit)) + measured.start
             if slow.size:
-                windows, _, counts = _windows(scheduled[slow], self.edges)
-                tally.slow[limit].window_counts[windows] += counts
+                tally.slow[limit].moments.add(scheduled[slow])
+                if max_wait:
+                    ready = sent + inbound
+                    released = _released(ready, started, sent, max_wait, most)
+                    held = (np.minimum(released, started) - ready)[slow].clip(0)
+                    tally.slow[limit].held += float(held.sum(dtype=np.float64))
                 host = sent - scheduled
                 parts = np.broadcast_arrays(
                     inbound + outbound, queue - host, run, dequeued - completed, host
@@ -233,8 +305,9 @@ class Recorder:
     def _add_loss(self, stream: int, scheduled: int, count: int) -> bool:
         """Note when lost ops came, and say whether they are measured."""
         tally, is_measured = self.streams[stream], scheduled >= self.warmup
-        losses = tally.window_losses if is_measured else tally.window_warmup_losses
-        losses[min(scheduled * WINDOWS // self.end, WINDOWS - 1)] += count
+        tally.window_losses[min(scheduled * WINDOWS // self.end, WINDOWS - 1)] += count
+        if is_measured:
+            tally.lost.add_one(scheduled, count)
         return is_measured
 
     def merge(self, other: Self) -> None:

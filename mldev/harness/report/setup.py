@@ -1,21 +1,25 @@
 """What was run, in a form that a report can keep. Names are those of a scenario's keys."""
 
+import bisect
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import attrs
-import numpy as np
 
+from mldev.faults import Fault
 from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Replay
 from mldev.harness.scenario.specs import DeviceSpec, ModelSpec, Stream
+from mldev.tensor import Array
 from mldev.timing import Linear, Roofline, Table, Timing
 
 Settings: TypeAlias = dict[str, Any]
 
 _PEAK_WINDOWS = (1.0, 60.0, 3600.0, 86400.0)
 _ARRIVALS_IN_A_PEAK_WINDOW = 2
+# Rounding must not bring an arrival that is one whole window later inside it.
+_ROUNDING = 5e-7
 
 
 @attrs.frozen(kw_only=True)
@@ -35,7 +39,8 @@ class LogFigures:
     """A replayed log as it was recorded, whatever its speed. `path` is None for a list of times.
 
     `unit` is that in which the times of `column` were read, or None if they were dates.
-    `peak_rate` is that of the busiest `peak_window` seconds. A log of one instant has no rates.
+    `peak_rate` is that of the busiest `peak_window` seconds, wherever they start. It is never below
+    `mean_rate`. A log of one instant has no rates.
     """
 
     path: str | None = None
@@ -92,6 +97,11 @@ def arrival_settings(arrivals: Arrivals) -> Settings:
     return {"kind": kind} | _changed(arrivals, *attrs.fields_dict(type(arrivals)))
 
 
+def fault_settings(fault: Fault) -> Settings:
+    kind = type(fault)
+    return {"kind": kind.__name__.lower()} | _changed(fault, *attrs.fields_dict(kind))
+
+
 def timing_settings(timing: Timing | None) -> Settings | None:
     """A user's own model is known only by its name."""
     if timing is None:
@@ -106,17 +116,15 @@ def timing_settings(timing: Timing | None) -> Settings | None:
 
 
 def log_figures(replay: Replay) -> LogFigures:
-    times, lengths, log = replay.times - replay.times[0], replay.lengths, replay.log
-    span = float(times[-1])
-    # In a window that is too short for the log, a lone arrival would look like a peak.
-    needed = _ARRIVALS_IN_A_PEAK_WINDOW * span / times.size
-    window = min(next((each for each in _PEAK_WINDOWS if each >= needed), math.inf), span)
+    times, lengths, log = replay.times, replay.lengths, replay.log
+    span = float(times[-1] - times[0])
+    peak_rate, window = _peak(times, span) if span else (None, 0.0)
     found = LogFigures(
         rows=times.size,
         arrivals=times.size,
         span=span,
         mean_rate=times.size / span if span else None,
-        peak_rate=int(np.bincount((times / window).astype(int)).max()) / window if span else None,
+        peak_rate=peak_rate,
         peak_window=window,
         mean_length=None if lengths is None else float(lengths.mean()),
         max_length=None if lengths is None else int(lengths.max()),
@@ -131,6 +139,20 @@ def log_figures(replay: Replay) -> LogFigures:
         scattered=int(log.scattered),
         rows=log.rows,
     )
+
+
+def _peak(times: Array, span: float) -> tuple[float, float]:
+    """The rate in the busiest window, and that window's length."""
+    # In a window that is too short for the log, a lone arrival would look like a peak.
+    needed = _ARRIVALS_IN_A_PEAK_WINDOW * span / times.size
+    window = next((each for each in _PEAK_WINDOWS if each >= needed), math.inf)
+
+    def least_time(gaps: int) -> float:
+        return float((times[gaps:] - times[: times.size - gaps]).min())
+
+    most = bisect.bisect_left(range(times.size), window - _ROUNDING, key=least_time)
+    # A short or even log is nowhere busier than it is as a whole.
+    return max((most / window, window), (times.size / span, span))
 
 
 def _changed(spec: Any, *names: str) -> Settings:

@@ -25,7 +25,7 @@ from mldev.harness.report.figures import (
     Summary,
 )
 from mldev.harness.report.histogram import Histogram, half_width
-from mldev.harness.report.offenders import offenders
+from mldev.harness.report.offenders import Load, offenders
 from mldev.harness.report.recorder import WINDOWS, Depth, Recorder, Tally
 from mldev.harness.scenario.arrivals import OnOff, Replay
 from mldev.harness.scenario.fields import NS
@@ -57,9 +57,8 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
             for values, tally in zip(samples, [*recorder.streams, _total(recorder)], strict=True):
                 _add_sample(values, tally, seconds)
     seconds *= scenario.replications
-    everything = _total(pooled)
-    total = Figures(**_figures(everything, samples[-1], seconds))
-    load = everything.window_arrivals * WINDOWS / (scenario.end * scenario.replications)
+    total = Figures(**_figures(_total(pooled), samples[-1], seconds))
+    load = Load(scenario, pooled.streams)
     streams = [
         _stream_figures(
             scenario, name, index, pooled, _figures(tally, samples[index], seconds), load
@@ -99,6 +98,7 @@ def summarize(scenario: Scenario, replications: Iterable[Recorder]) -> Report:
         outputs=OutputFigures(checked=pooled.checked, wrong=pooled.wrong) if is_real else None,
         warnings=list(_warnings(scenario, streams, queues, generator)),
         device=setup.device_setup(scenario.device),
+        faults=[setup.fault_settings(fault) for fault in scenario.faults],
         links={
             link: busy / (seconds * NS)
             for link, busy in pooled.link_busy.items()
@@ -157,14 +157,12 @@ def _stream_figures(
     index: int,
     recorder: Recorder,
     figures: dict[str, Any],
-    load: Array,
+    load: Load,
 ) -> StreamFigures:
-    """`load` has the ops that all streams offered each second, by window."""
     stream, tally = scenario.streams[index], recorder.streams[index]
-    window = scenario.end / WINDOWS
-    seconds = window * scenario.replications
+    seconds = scenario.end / WINDOWS * scenario.replications
     checks = [
-        check if check.met else attrs.evolve(check, offenders=offenders(check, tally, load, window))
+        check if check.met else attrs.evolve(check, offenders=offenders(check, tally, load))
         for check in (slo_checks(stream.slo, Figures(**figures)) if stream.slo else ())
     ]
     if stream.slo and _is_down(scenario, stream, recorder):

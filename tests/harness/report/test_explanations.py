@@ -4,7 +4,8 @@ import attrs
 import numpy as np
 import pytest
 
-from mldev.harness import Constant, ModelSpec, OnOff, Replay, Slo, Stream
+from mldev.harness import Constant, ModelSpec, OnOff, Poisson, Replay, Slo, Stream
+from mldev.harness.report.recorder import Moments
 from mldev.timing import Linear
 from support.scenarios import run, simple
 
@@ -21,7 +22,12 @@ def parts(**seconds):
 def test_slow_ops_of_a_burst_were_in_the_queue():
     # Of ten ops at once, the last five wait for 5 to 9 runs.
     found = offenders(simple(Replay([1, *[42.5] * 10, 80]), 100, slo=Slo(max=5.5e-3)))
-    assert (found.ops, found.share, found.spells, found.rate) == (5, 1, [(42, 43)], 10)
+    assert (found.ops, found.share, found.spells, found.rate) == (
+        5,
+        1,
+        [(42.5, 42.5)],
+        pytest.approx(10),
+    )
     assert found.time_spent == parts(queue=7e-3, run=1e-3)
 
 
@@ -51,6 +57,110 @@ def test_losses_are_placed_in_each_burst_after_the_warmup():
     assert {round(start // 0.5) for start, _ in found.spells} == {1, 2, 3}
     assert all((end - 1e-9) % 0.5 < 0.1 for _, end in found.spells)
     assert found.rate == pytest.approx(3000, rel=0.15)
+
+
+def hour_with_bursts(*starts, ops=400):
+    """Five ops a second, and `ops` more in the 2 s from each start."""
+    rng = np.random.default_rng(0)
+    bursts = [rng.uniform(start, start + 2, ops) for start in starts]
+    return np.concatenate([rng.uniform(0, 3600, 18_000), *bursts])
+
+
+@pytest.mark.parametrize(
+    ("starts", "settings"),
+    [
+        ([1000], {}),
+        ([1000], {"replications": 2}),
+        ([1000], {"speed": 2}),
+        ([1000], {"queue_size": 4}),
+        ([500, 520, 3000], {}),
+        (range(100, 3600, 170), {}),
+    ],
+)
+def test_short_bursts_in_a_long_log_are_found_with_their_load(starts, settings):
+    replay, speed = Replay(hour_with_bursts(*starts)), settings.get("speed", 1)
+    found = offenders(simple(replay, None, Linear(0.02 / speed), Slo(p99=0.3), **settings))
+    expected = np.add.outer(starts, [0, 2]) / speed
+    assert np.array(found.spells) == pytest.approx(expected, abs=0.6)
+    assert found.rate == pytest.approx(205 * speed, rel=0.15)
+
+
+def test_the_peak_shows_a_burst_whose_backlog_lasted_for_minutes():
+    found = offenders(simple(Replay(hour_with_bursts(1000)), None, Linear(0.16), Slo(p99=5)))
+    assert found.rate < 7
+    assert 1000 < found.peak_time < 1002
+    assert 200 < found.peak_rate < 300
+
+
+def test_the_load_includes_other_streams():
+    scenario = simple(Constant(100), 100, slo=Slo(max=0.1))
+    flood = Stream(model="m", arrivals=Replay(np.arange(50, 50.2, 1e-3)), burst=4)
+    found = offenders(attrs.evolve(scenario, streams=[*scenario.streams, flood]))
+    ((start, end),) = found.spells
+    assert 50 < start < 50.2 < end
+    assert found.rate == pytest.approx(100 + 4000 * (50.2 - start) / (end - start), rel=0.01)
+
+
+def test_bursts_of_one_instant_are_not_joined():
+    found = offenders(simple(Replay([0, *[5, 95] * 10, 100]), slo=Slo(max=5e-3)))
+    assert (found.spells, found.rate) == ([(5, 5), (95, 95)], pytest.approx(10))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("is_log", [False, True])
+def test_chance_makes_no_spells(seed, is_log):
+    times = np.random.default_rng(seed).uniform(0, 100, 10_000)
+    arrivals = Replay(times) if is_log else Poisson(100)
+    found = offenders(simple(arrivals, 100, Linear(2e-3, jitter=1), Slo(p99=0.009), seed=seed))
+    ((start, end),) = found.spells
+    assert end - start > 80
+    assert found.rate == pytest.approx(100, rel=0.05)
+
+
+def test_many_moments_are_thinned_evenly():
+    singly, at_once, few = Moments(), Moments(), Moments()
+    for time in range(20_000):
+        singly.add_one(time, 2)
+    for times in np.split(np.arange(20_000, 100_000), 16):
+        at_once.add(times)
+    few.add(np.arange(100_000, 101_000))
+    singly.merge(at_once)
+    singly.merge(few)
+    kept = singly.sorted()
+    assert singly.count == 121_000
+    assert 2000 < kept.size <= 4096
+    assert np.histogram(kept, [0, 20_000, 100_000, 101_000])[0] / kept.size == pytest.approx(
+        np.array([40, 80, 1]) / 121, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "held", "queue"),
+    [
+        ([1], 0.05, 0.05),
+        ([1, 1.02], 0.02, 0.02),  # The second fills the run, and is not slow.
+        ([1] * 40, 0, 0.0145),  # Full runs wait only for the engine.
+    ],
+)
+def test_the_wait_for_a_fuller_run_is_told_from_the_wait_for_an_engine(times, held, queue):
+    found = offenders(simple(Replay(times), 2, slo=Slo(max=0.01), max_batches=2, max_wait=0.05))
+    assert (found.batching_wait, found.time_spent["queue"]) == pytest.approx((held, queue))
+
+
+@pytest.mark.parametrize(
+    ("times", "peak_rate", "peak_window"),
+    [
+        ([0, 0.8, 0.9, 1.1, 1.2, 2.1], 4, 1),  # Across the edge of a second.
+        ([0, 0.5, 1, 1.5], 4 / 1.5, 1.5),
+        ([0, 0.1, 0.2], 15, 0.2),
+        ([0, 50], 2 / 50, 50),
+        (np.arange(100) / 10 + 7, 100 / 9.9, 9.9),
+    ],
+)
+def test_a_logs_peak_is_its_busiest_window_and_never_below_its_mean(times, peak_rate, peak_window):
+    log = run(simple(Replay(times))).streams[0].log
+    assert (log.peak_rate, log.peak_window) == pytest.approx((peak_rate, peak_window))
+    assert log.peak_rate >= log.mean_rate
 
 
 def test_the_arrival_rate_counts_ops_that_were_lost():
