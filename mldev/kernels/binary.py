@@ -128,18 +128,17 @@ def _whole_power(operands: Operands) -> Callable[[Array], None] | None:
 
 
 def _comparison(compare: Function, operands: Operands) -> Function:
-    ordering = compare not in (np.equal, np.not_equal)
-    if ordering and operands.inputs[0].dtype == np.int16:
-        return compare  # TFLite orders int16 by stored values.
-    scales = [tensor.scale for tensor in operands.inputs]
+    scales, shift = [tensor.scale for tensor in operands.inputs], 8
+    if operands.inputs[0].dtype == np.int16:
+        scales, shift = [scale / (2 * max(scales)) for scale in scales], 14
     # TFLite's fixed point holds only scales under 1. In float64 the real values are exact.
     left, right = (
         rescaler(one) if max(scales) < 1 else partial(np.multiply, one) for one in scales
     )
     left_zero, right_zero = (tensor.zero_point for tensor in operands.inputs)
     return lambda a, b: compare(
-        left(np.subtract(a, left_zero, dtype=np.int64) << 8),
-        right(np.subtract(b, right_zero, dtype=np.int64) << 8),
+        left(np.subtract(a, left_zero, dtype=np.int64) << shift),
+        right(np.subtract(b, right_zero, dtype=np.int64) << shift),
     )
 
 

@@ -114,6 +114,8 @@ def test_batch_matmul(rng, types):
         shape = (*np.broadcast_shapes(x_batch, y_batch), rows, columns)
         if left != right:
             y.zero_point = 0
+        if result == "int32":  # LiteRT takes no others.
+            x.zero_point = y.zero_point = 0
         if left == "float32" and right == "int8" and pick(rng, False, True):
             y.scale = [layers.random_scale(rng) for _ in range(columns)]
             y.axis = len(y.shape) - (2 if flips[1] else 1)

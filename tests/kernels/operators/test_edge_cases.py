@@ -207,6 +207,16 @@ def test_a_comparison_of_coarse_steps_is_that_of_their_real_values():
     np.testing.assert_array_equal(run_native(model, [case])[0], expected)
 
 
+@pytest.mark.parametrize("name", ["EQUAL", "LESS"])
+@pytest.mark.parametrize("scales", [(1e-4, 1.3e-4), (0.031, 0.0007), (2.3, 3.1)])
+def test_a_comparison_of_int16_rounds_as_litert_does_near_a_tie(name, scales):
+    a, b = (Tensor((1, 1 << 16), "int16", scale) for scale in scales)
+    codes = np.arange(-(1 << 15), 1 << 15)[None]
+    nearest = np.round(codes * scales[0] / scales[1]).clip(codes.min(), codes.max())
+    model = build(Op(name, [a, b], [Tensor(a.shape, "bool")]))
+    assert_matches(model, [[codes.astype("int16"), nearest.astype("int16")]])
+
+
 @pytest.mark.parametrize("index", [-1, 5, 2**31 - 1])
 @pytest.mark.parametrize("name", ["GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"])
 def test_an_index_out_of_range_raises(name, index):
