@@ -113,6 +113,10 @@ def _condense(ordered: list[float], most: int) -> list[float]:
     return [statistics.fmean(ordered[start:end]) for start, end in itertools.pairwise(edges)]
 
 
+def _origin() -> Any:
+    return attrs.field(default=None, kw_only=True, eq=False, repr=False, metadata=NOT_A_KEY)
+
+
 @attrs.frozen(slots=False)
 class Table(BuiltinTimingModel):
     """Mean seconds by batch count, with straight lines between the counts given.
@@ -125,7 +129,7 @@ class Table(BuiltinTimingModel):
     `host` holds equally likely times by which the host wakes late to send an op. Only the
     harness's virtual clock uses them. `about` says what was measured, and where.
     `concurrent=False` marks the times of a function whose calls cannot overlap. `path` is the
-    file that `load` read.
+    file that `load` read, and `column` and `unit` are those that it used in a CSV.
     """
 
     times: dict[int, float] = attrs.field(converter=_as_times, hash=False)
@@ -141,9 +145,9 @@ class Table(BuiltinTimingModel):
     host: tuple[float, ...] = attrs.field(default=(), converter=_as_host, kw_only=True, repr=False)
     about: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
     concurrent: bool = attrs.field(default=True, kw_only=True, validator=_is_bool)
-    path: str | None = attrs.field(
-        default=None, kw_only=True, eq=False, repr=False, metadata=NOT_A_KEY
-    )
+    path: str | None = _origin()
+    column: str | None = _origin()
+    unit: str | None = _origin()
 
     @classmethod
     def from_samples(
@@ -190,7 +194,8 @@ class Table(BuiltinTimingModel):
         with open_text(path, MAX_FILE_BYTES) as file:
             text = file.read()
             if not _is_stored_table(text, path):
-                table = cls.from_samples(read_samples(io.StringIO(text), unit, column))
+                read = read_samples(io.StringIO(text), unit, column)
+                table = cls.from_samples(read.samples, column=read.column, unit=read.unit)
             elif unit is None and column is None:
                 table = cls._from_json(text)
             else:

@@ -1,7 +1,7 @@
 """Reading batch sizes and times from a table of somebody's own measurements."""
 
 import re
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from mldev.arguments import MAX_SECONDS, NS_PER_SECOND
 from mldev.errors import ValidationError
@@ -34,8 +34,15 @@ _MAY_VARY = re.compile(
 )
 
 
-def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int, list[float]]:
-    """The seconds measured at each batch count."""
+class Measured(NamedTuple):
+    """The seconds at each batch count, the heading of their column, and its unit if it has one."""
+
+    samples: dict[int, list[float]]
+    column: str
+    unit: str | None
+
+
+def read_samples(text: TextIO, unit: str | None, column: str | None) -> Measured:
     if unit is not None and _unit(str(unit)) is None:
         raise ValidationError(f"unit: expected one of {', '.join(_UNITS)}, got {unit!r}")
     table = read_table(text, _names_batches, min_cells=2)
@@ -72,7 +79,7 @@ def read_samples(text: TextIO, unit: str | None, column: str | None) -> dict[int
     samples: dict[int, list[float]] = {}
     for size, seconds in zip(sizes, _seconds(columns[time_index], *units), strict=True):
         samples.setdefault(size, []).append(seconds)
-    return samples
+    return Measured(samples, headings[time_index], next(iter(units), None))
 
 
 def _unit(text: str) -> str | None:

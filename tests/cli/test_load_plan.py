@@ -149,6 +149,13 @@ def test_the_terminal_and_the_page_say_what_ran_and_why_it_missed(tmp_path):
         )
 
 
+def test_the_column_and_unit_of_a_timing_csv_are_part_of_what_ran(tmp_path):
+    write(tmp_path, "batch,p99 (ms),mean (ms)\n1,9,1\n64,90,8\n", "t.csv")
+    table = 'timing = { kind = "table", path = "t.csv" }'
+    write(tmp_path, re.sub("(?m)^timing = .*", table, TOML), "s.toml")
+    assert "column mean (ms), unit ms" in " ".join(mldev("load s.toml").out.split())
+
+
 def test_faults_are_part_of_what_ran(tmp_path):
     delay = '[[faults]]\nkind = "delay"\nmodel = "kws"\nseconds = 0.01\ntimes = 2\n'
     write(tmp_path, f'{TOML}{delay}[[faults]]\nkind = "corrupt"\n', "s.toml")

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from mldev.arguments import NOT_A_KEY
 from mldev.faults import Fault
 from mldev.harness.scenario.arrivals import Arrivals, ClosedLoop, Replay
 from mldev.harness.scenario.specs import DeviceSpec, ModelSpec, Stream
@@ -109,7 +110,7 @@ def timing_settings(timing: Timing | None) -> Settings | None:
     if (kind := type(timing)) not in (Linear, Roofline, Table):
         return {"kind": "custom", "name": getattr(timing, "__name__", kind.__name__)}
     fields = sorted(attrs.fields(kind), key=lambda field: field.inherited)
-    shown = [field.name for field in fields if field.repr or field.name == "path"]
+    shown = [field.name for field in fields if field.repr or field.metadata == NOT_A_KEY]
     # Of measured samples, a report says only that there were some.
     sampled = {name: True for name in ("spread", "host") if getattr(timing, name, None)}
     return {"kind": kind.__name__.lower()} | _changed(timing, *shown) | sampled
