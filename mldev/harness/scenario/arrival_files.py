@@ -113,6 +113,8 @@ class ArrivalFile:
             kept, lengths, values = details.finish()
             if self.count_column is None:
                 counts.refuse_counts(table, used, times[kept])
+            elif details.count_per and self.period is None:
+                counts.refuse_turns(table, used, times, kept)
             if values is None:
                 tick = stamps.resolution(times) if self.scatter else 0
                 times, drawn = scatter.shared_stamps(times, kept, tick)

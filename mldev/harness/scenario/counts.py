@@ -1,5 +1,6 @@
 """Telling a log of counts from a log of requests, and counts from rates and running totals."""
 
+import itertools
 import re
 
 import numpy as np
@@ -65,6 +66,21 @@ def refuse_counts(table: TableReader, used: set[int], times: Array) -> None:
                     f"requests; {_ADVICE}"
                 )
         rows += len(cells)
+
+
+def refuse_turns(table: TableReader, used: set[int], times: Array, kept: Array) -> None:
+    """Rates of series that are sampled in turn would pass for one series, and so be averaged."""
+    unused = set(range(len(table.headings))) - used
+    if not unused or np.unique(times[kept]).size < kept.sum():
+        return
+    for index, column in next(table.columns(unused)).items():
+        labels = list(itertools.compress(column.cells, kept))
+        turn = len(set(labels))
+        if 2 <= turn <= len(labels) // 2 and labels[turn:] == labels[:-turn]:
+            raise ValidationError(
+                f"{table.headings[index]!r} may name {turn} series that are sampled in turn; set "
+                "period to the seconds between the rows of one series"
+            )
 
 
 def _is_periodic(times: Array) -> bool:

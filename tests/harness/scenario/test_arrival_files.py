@@ -501,6 +501,15 @@ def test_series_that_are_scraped_seconds_apart(tmp_path):
         assert np.bincount(times.astype(int) // 10)[1:60] == pytest.approx([10 * rate] * 59, 0.35)
 
 
+def test_rates_that_are_sampled_in_turn_are_added_up(tmp_path):
+    rows = (f"{60 * n + 20 * pod},{pod},5" for n in range(10) for pod in range(3))
+    text = "\n".join(["time_s,pod,rps", *rows])
+    with pytest.raises(ValidationError, match="'pod' may name 3 series"):
+        read(tmp_path, text, count_column="rps")
+    assert len(read(tmp_path, text, count_column="rps", period=60)) == 3 * 5 * 600
+    assert len(read(tmp_path, text, count_column="rps", where={"pod": 1})) == 5 * 600
+
+
 def test_the_unit_in_a_heading_must_fit_an_epoch_time(tmp_path):
     text = "msec\n1715938200.250\n1715938201.750"
     with pytest.raises(ValidationError, match="'msec' has epoch times in s; set unit"):
