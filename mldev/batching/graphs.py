@@ -1,7 +1,10 @@
 """A function of lists as a graph, whose one input and one output hold objects."""
 
 import contextlib
+import copy
 import inspect
+import itertools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,6 +18,9 @@ from mldev.tensor import Array, TensorInfo
 
 _ITEMS, _RESULTS = TensorInfo((1,), object, name="items"), TensorInfo((1,), object, name="results")
 _ARRAYS = np.ndarray, np.void  # A row of records is a view too.
+_CONTAINERS = dict, list, tuple
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_SCALARS_THAT_PROVE_ALL = 64  # The rest of an embedding or a vocabulary is not looked at.
 
 Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
 """Gives the function and, for a method, its instance. So a graph need not keep them alive."""
@@ -62,20 +68,26 @@ def _as_results(returned: object, count: int) -> Array:
     )
 
 
-def _own_result(result: Any) -> Any:
+def _own_result(result: Any, levels: int = 4) -> Any:
     """The function may reuse its arrays, and one caller's row must not keep the others alive."""
     if isinstance(result, _ARRAYS):
         return result if result.base is None else result.copy()
-    if type(result) is dict and any(map(_is_view, result.values())):
-        return {key: _own_result(value) for key, value in result.items()}
-    is_tuple = type(result) is tuple or (isinstance(result, tuple) and hasattr(result, "_make"))
-    if is_tuple and any(map(_is_view, result)):
-        return getattr(result, "_make", tuple)(map(_own_result, result))
+    if not (levels and isinstance(result, _CONTAINERS)):
+        return result
+    members = result.values() if isinstance(result, dict) else result
+    if _SCALARS.issuperset(map(type, itertools.islice(members, _SCALARS_THAT_PROVE_ALL))):
+        return result
+    owned = [_own_result(member, levels - 1) for member in members]
+    if all(map(operator.is_, owned, members)):
+        return result
+    if isinstance(result, tuple):
+        return tuple.__new__(type(result), owned)
+    result = copy.copy(result)
+    for key, member in zip(
+        result if isinstance(result, dict) else range(len(owned)), owned, strict=True
+    ):
+        result[key] = member
     return result
-
-
-def _is_view(value: object) -> bool:
-    return isinstance(value, _ARRAYS) and value.base is not None
 
 
 def _wrapper_name(function: Any) -> str | None:

@@ -70,6 +70,10 @@ PACKINGS = {
     "tuples": (lambda rows: list(enumerate(rows)), lambda pair: pair[1]),
     "named tuples": (lambda rows: list(map(Row, rows)), lambda row: row.scores),
     "dicts": (lambda rows: [{"scores": row} for row in rows], lambda row: row["scores"]),
+    "nested": (
+        lambda rows: [(1, collections.OrderedDict(all=["a", row])) for row in rows],
+        lambda row: row[1]["all"][1],
+    ),
     "records": (lambda rows: rows.view("f8,f8")[:, 0], list),
 }
 
