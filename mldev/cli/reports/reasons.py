@@ -26,7 +26,7 @@ _VISIBLE_SHARE = 0.005
 # Ops that take this much of the measured time to arrive have no moment of their own.
 _THROUGHOUT = 0.6
 # A peak is named if the load over the whole of the spells would hide it.
-_HIDDEN_PEAK = 3
+_HIDDEN_PEAK = 1.2
 # The wait for a fuller run is named if it can be this much of the latency.
 _NOTABLE_SHARE = 0.2
 
@@ -96,8 +96,7 @@ def _when(report: Report, found: Offenders) -> str:
     mean = format_rate(report.offered_rate)
     came += f" The load was then {format_rate(found.rate)} ops/s, against a mean of {mean}."
     if found.peak_rate > _HIDDEN_PEAK * found.rate:
-        moment = _time(found.peak_time, lasted / len(spells))
-        came += f" It reached {format_rate(found.peak_rate)} near {moment} s."
+        came += f" It was {format_rate(found.peak_rate)} {_span(*found.peak)}."
     return came
 
 

@@ -63,7 +63,7 @@ class Offenders:
     """The ops behind a missed term: those that were slower than its limit, or were lost.
 
     `share` of them arrived in `spells`, each a start and an end, while the device was offered
-    `rate` ops a second. They came fastest at `peak_time`, under a load of `peak_rate`.
+    `rate` ops a second. The largest spell built up during `peak`, under a load of `peak_rate`.
     `time_spent` has the slow ops' mean seconds in each of `PARTS`. Of those in the queue, up to
     `batching_wait` were a wait for a fuller run.
     """
@@ -73,7 +73,7 @@ class Offenders:
     spells: list[tuple[float, float]]
     rate: float
     time_spent: dict[str, float]
-    peak_time: float = 0.0
+    peak: tuple[float, float] = (0.0, 0.0)
     peak_rate: float = 0.0
     batching_wait: float = 0.0
 

@@ -82,16 +82,17 @@ def offenders(check: Check, tally: Tally, load: Load) -> Offenders | None:
         return None
     firsts, lasts = _spells(times).T
     spells = np.column_stack([times[firsts], times[lasts]])
+    largest = int((lasts - firsts).argmax())
+    peak = _build_up(times[firsts[largest] : lasts[largest] + 1])
     share = float((lasts + 1 - firsts).sum()) / times.size
     if len(spells) > MOST_NAMED_SPELLS and not load.accounts_for(spells):
         spells, share = times[None, [0, -1]], 1.0
-    peak = _tightest(times)
     return Offenders(
         ops=moments.count,
         share=share,
         spells=[(start, end) for start, end in (spells / NS).tolist()],
         rate=load.during(spells),
-        peak_time=float(peak[0, 0]) / NS,
+        peak=(float(peak[0, 0]) / NS, float(peak[0, 1]) / NS),
         peak_rate=load.during(peak),
         time_spent={part: total / moments.count / NS for part, total in sums.items()},
         batching_wait=held / moments.count / NS,
@@ -116,8 +117,16 @@ def _spells(times: Array) -> Array:
     return large
 
 
-def _tightest(times: Array) -> Array:
-    """The spell in which they came fastest."""
+def _build_up(times: Array) -> Array:
+    """The part of a spell in which its ops got furthest ahead of its mean rate.
+
+    A spell lasts until its backlog is gone, so its mean is only what the device can carry.
+    """
     count = min(_IN_A_PEAK, times.size - 1)
-    first = int((times[count:] - times[: times.size - count]).argmin())
-    return times[None, [first, first + count]]
+    mean_gap = gap = (times[-1] - times[0]) / max(times.size - 1, 1)
+    for _ in range(2):  # The second time, a higher bar trims what chance has added at the ends.
+        ahead = np.arange(times.size) * math.sqrt(mean_gap * gap) - times
+        latest = int((ahead[count:] - np.minimum.accumulate(ahead)[: times.size - count]).argmax())
+        first, last = int(ahead[: latest + 1].argmin()), latest + count
+        gap = (times[last] - times[first]) / max(last - first, 1)
+    return times[None, [first, last]]

@@ -215,6 +215,13 @@ def _released(ready: Array, started: Array, sent: Array, max_wait: int, most: fl
     return released
 
 
+def _engine_free(started: Array, ended: Array, engines: int) -> Array:
+    """From when each op's run can have had an engine. Other streams can only make that later."""
+    _, firsts, runs = np.unique(started, return_index=True, return_inverse=True)
+    free: Array = np.pad(np.sort(ended[firsts]), (engines, 0))[runs]
+    return free
+
+
 class Recorder:
     """Everything measured in one replication, or in several after `merge`. Times are in ns."""
 
@@ -282,7 +289,8 @@ class Recorder:
                 if max_wait:
                     ready = sent + inbound
                     released = _released(ready, started, sent, max_wait, most)
-                    held = (np.minimum(released, started) - ready)[slow].clip(0)
+                    free = _engine_free(started, started + run, len(self.busy))
+                    held = (np.minimum(released, started) - np.maximum(ready, free))[slow].clip(0)
                     tally.slow[limit].held += float(held.sum(dtype=np.float64))
                 host = sent - scheduled
                 parts = np.broadcast_arrays(

@@ -88,8 +88,16 @@ def test_short_bursts_in_a_long_log_are_found_with_their_load(starts, settings):
 def test_the_peak_shows_a_burst_whose_backlog_lasted_for_minutes():
     found = offenders(simple(Replay(hour_with_bursts(1000)), None, Linear(0.16), Slo(p99=5)))
     assert found.rate < 7
-    assert 1000 < found.peak_time < 1002
-    assert 200 < found.peak_rate < 300
+    assert found.peak == pytest.approx((1000, 1002), abs=0.5)
+    assert found.peak_rate == pytest.approx(205, rel=0.15)
+
+
+@pytest.mark.parametrize("rate", [150, 250])
+def test_the_peak_has_the_load_that_made_a_backlog_and_not_the_capacity(rate):
+    times = np.append(np.arange(0, 200, 1 / 50), np.arange(20, 30, 1 / (rate - 50)))
+    found = offenders(simple(Replay(times), None, Linear(0.01), Slo(p99=0.1), queue_size=4096))
+    assert (found.rate, found.peak_rate) == pytest.approx((100, rate), rel=0.02)
+    assert found.peak == pytest.approx((20, 30), abs=0.3)
 
 
 def test_the_load_includes_other_streams():
@@ -145,6 +153,12 @@ def test_many_moments_are_thinned_evenly():
 def test_the_wait_for_a_fuller_run_is_told_from_the_wait_for_an_engine(times, held, queue):
     found = offenders(simple(Replay(times), 2, slo=Slo(max=0.01), max_batches=2, max_wait=0.05))
     assert (found.batching_wait, found.time_spent["queue"]) == pytest.approx((held, queue))
+
+
+def test_the_wait_for_a_fuller_run_does_not_count_while_the_engine_is_busy():
+    slo = Slo(p99=0.015)
+    found = offenders(simple(Constant(1000), 1, Linear(0.01), slo, max_batches=32, max_wait=0.01))
+    assert found.batching_wait < 0.002 < 0.007 < found.time_spent["queue"]
 
 
 @pytest.mark.parametrize(
