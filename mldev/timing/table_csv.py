@@ -26,10 +26,15 @@ _NOT_A_RUN = re.compile(
     rf"\b({_STATISTIC}|pct|percentile|quantile|queue|wait)\b"
     r"|^(model )?(load|init|compil|build|warm|cold|first)"
 )
-_REPEATS = re.compile(r"((nb|num|n|number of) )?(run|trial|iter(ation)?|rep(eat)?|call|loop)s")
+_REPEATS = re.compile(
+    r"((nb|num|n|number of) ?)?(run|trial|iter(ation)?|rep(eat|etition)?|call|loop|step|epoch)s"
+    r"|(nb|num|n) ?iter|count|(nb|num|number of) (samples|batches).*"
+)
+_ONE_OF_MANY = re.compile(r"(?!.*\b(total|sum)\b).*(mean|avg|aver|latency|per )")
 # Besides times, only these may differ between the runs of one measurement.
 _MAY_VARY = re.compile(
-    rf"(run|trial|iter|iteration|rep|repeat|sample|index|id|no)?( id| no)?|{_STATISTIC}"
+    r"(run|trial|iter|iteration|rep|repeat|repetition|sample|index|id|no)?( id| idx| no| number)?"
+    rf"|{_STATISTIC}|rate"
     r"|(.* )?(timestamp|std\w*|sd|deviation|error|throughput( .*)?|[fiqrst]ps|per s(ec|econd)?)"
 )
 
@@ -111,7 +116,7 @@ def _run_times(names: dict[int, str]) -> list[int]:
     times = {i: n for i, n in names.items() if _is_a_time(n) and not _NOT_A_TIME.search(n)}
     found = [index for index, name in times.items() if not _NOT_A_RUN.search(name)]
     if any(map(_REPEATS.fullmatch, names.values())):  # Any other may be that of all the runs.
-        found = [i for i in found if re.match("(?!total).*(mean|avg|aver|latency|per )", times[i])]
+        found = [i for i in found if _ONE_OF_MANY.match(times[i])]
     odd = {i: {w for w in times[i].split() if not (_PLAIN.fullmatch(w) or _unit(w))} for i in times}
     plain = [i for i in found if all(odd[i] <= others for others in odd.values())]
     return [i for i in plain if _MEAN.search(times[i])] or (found if found == plain else [])

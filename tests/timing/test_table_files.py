@@ -108,6 +108,14 @@ def test_a_percentile_is_taken_only_when_asked_for(load, heading):
     assert load(f"batch,{heading}\n1,2\n", column=heading).times == {1: 0.002}
 
 
+@pytest.mark.parametrize(
+    "headings", ["iterations,latency_total_ms", "steps,total_time_s", "n_iter,time_s"]
+)
+def test_a_time_beside_a_number_of_runs_may_be_that_of_all(load, headings):
+    with pytest.raises(ValidationError, match="choose one with column="):
+        load(f"batch,{headings}\n1,100,200\n")
+
+
 def test_the_total_of_many_runs_is_not_taken_for_one(load):
     with pytest.raises(ValidationError, match="choose one with column="):
         load("batch,iterations,total time (ms)\n1,100,200\n")

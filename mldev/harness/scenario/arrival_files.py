@@ -136,8 +136,10 @@ class ArrivalFile:
         self, details: "_Details", times: Array, kept: Array, values: Array
     ) -> tuple[Array, Array]:
         """The times of the ops in a log of counts, and how many each kept row has."""
-        if not details.count_per:
-            values = counts.ops_of_rows(details.counted, times[kept], values, self.running_total)
+        if self.running_total or not counts.seconds_counted(details.counted):
+            values = counts.of_each_row(details.counted, times[kept], values, self.running_total)
+        if not (self.running_total or details.count_per):
+            counts.refuse_rates(details.counted, values)
         if self.scatter or details.count_per:
             periods = counts.row_periods(times, kept, 0 if self.running_total else self.period)
         if details.count_per:
@@ -241,7 +243,9 @@ class _Details:
         for what, index in self._numbers.items():
             column = columns[index].only(kept)
             self._parts[what].append(
-                column.amounts("a count from 0 to 1e+15", _HIGHEST_COUNT, self._doubtful)
+                column.amounts(
+                    "a count from 0 to 1e+15, with no unit", _HIGHEST_COUNT, self._doubtful
+                )
                 if what == "count"
                 else column.whole_numbers(what, 0)
             )

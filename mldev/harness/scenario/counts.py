@@ -21,7 +21,7 @@ _NOT_COUNTS = re.compile(
     r"((request|response|http|status|user|client|trace|span|session) )?"
     r"(latency|elapsed|duration|time|id|seq|index|frame|status|code|port)( [mun]?s(ec|econds)?)?"
 )
-_NUMBER = re.compile(r"\d+([\s.,'\u2019]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+| ?[kKM])?")
+_NUMBER = re.compile(r"\d+([\s.,'\u2019]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+| ?[kKM])?( [a-z/]+)?")
 # How a heading says that it is a rate, by the seconds for which it counts.
 _RATES = {
     60: re.compile(r"\b([qrt]pm|per min(ute)?)$"),
@@ -32,12 +32,13 @@ _PROMQL = re.compile(
     r"[\w (),]*\b(i?rate|increase)\([\w:]+(?:\{[^{}]*\})?\[([1-9]\d{0,4})([smh])\][\w (),]*"
 )
 _MAY_BE_A_RATE = re.compile(
-    r"\b(i?rate|throughput|[fiqrt]p[sm]|per [smhd]|\d+[smhd]"
+    r"\b(i?rate|throughput|[fiqrt]p[sm]|per ([smhd]|\d+)|\d+[smhd]"
     r"|\d*(sec(ond)?|min(ute)?|hr|hour|day)s?)\b"
 )
 # Prometheus ends a counter's name with "_total".
 _RUNNING_TOTAL = re.compile(r"^\w+_total\b|cumulative", re.IGNORECASE)
 _MOST_SERIES = 16
+_FAR_ABOVE_A_RISE = 3
 _ROWS_TO_JUDGE_BY = 100_000
 # Rows that are closer come from a camera or a load generator, and not from a metrics system.
 _SHORTEST_PERIOD = NS // 10
@@ -143,8 +144,16 @@ def whole_ops(counts: Array) -> Array:
     return ops
 
 
-def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool | None) -> Array:
-    """The ops in each row's period, from a column that is not known to be a rate."""
+def refuse_rates(heading: str, counts: Array) -> None:
+    if _MAY_BE_A_RATE.search(words(heading)) or (counts % 1).any():
+        raise ValidationError(
+            f"count_column: {heading!r} may be a rate; set count_per to 1 if it is per second, or "
+            "else to the seconds for which each value counts"
+        )
+
+
+def of_each_row(heading: str, times: Array, counts: Array, running_total: bool | None) -> Array:
+    """What each row stands for, from a column that may be a running total."""
     stamps, stamp_of_row = np.unique(times, return_inverse=True)
     totals = np.bincount(stamp_of_row, counts)
     steps = np.diff(totals)
@@ -158,11 +167,6 @@ def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool |
             "requests so far, or to false if it counts those of each period"
         )
     if not running_total:
-        if _MAY_BE_A_RATE.search(words(heading)) or (counts % 1).any():
-            raise ValidationError(
-                f"count_column: {heading!r} may be a rate; set count_per to 1 if it is per "
-                "second, or else to the seconds for which each value counts"
-            )
         return counts
     if stamps.size < times.size:
         raise ValidationError("running_total: rows share a time stamp; keep one series with where")
@@ -170,6 +174,11 @@ def ops_of_rows(heading: str, times: Array, counts: Array, running_total: bool |
         raise ValidationError(
             f"running_total: {heading!r} falls {falls:,} times, too often for one counter; "
             "keep one series with where"
+        )
+    if rises and totals[1:][steps < 0].max(initial=0) > _FAR_ABOVE_A_RISE * steps.max():
+        raise ValidationError(
+            f"running_total: {heading!r} falls but stays far above 0, as a sum of counters does "
+            "when one restarts; export their increase(), or one series"
         )
     rows: Array = np.append(np.where(steps < 0, totals[1:], steps), 0)[stamp_of_row]
     return rows

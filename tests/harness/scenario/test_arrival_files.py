@@ -510,6 +510,22 @@ def test_rates_that_are_sampled_in_turn_are_added_up(tmp_path):
     assert len(read(tmp_path, text, count_column="rps", where={"pod": 1})) == 5 * 600
 
 
+@pytest.mark.parametrize(
+    ("heading", "cells", "options", "message"),
+    [
+        ("api", ["90.5 req/s"] * 9, {}, "set count_column"),
+        ("api", ["90.5 req/s"] * 9, {"count_column": 2}, "with no unit"),
+        ("requests per 10 s", [5] * 9, {"count_column": 2}, "set count_per"),
+        ("n", range(9), {"count_column": 2, "count_per": 60}, "set running_total"),
+        ("n", [900, 910, 920, 500, 510], {"count_column": 2, "running_total": True}, "far above"),
+    ],
+)
+def test_metrics_that_would_be_misread(tmp_path, heading, cells, options, message):
+    rows = (f"{minute},{cell}" for minute, cell in enumerate(cells))
+    with pytest.raises(ValidationError, match=message):
+        read(tmp_path, "\n".join([f"time_min,{heading}", *rows]), **options)
+
+
 def test_the_unit_in_a_heading_must_fit_an_epoch_time(tmp_path):
     text = "msec\n1715938200.250\n1715938201.750"
     with pytest.raises(ValidationError, match="'msec' has epoch times in s; set unit"):
