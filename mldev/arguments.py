@@ -1,9 +1,10 @@
-"""Checks of the numbers that users pass, each refused by name."""
+"""Checks of the numbers and words that users pass, each refused by name."""
 
 import math
 import numbers
 import operator
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 from mldev.errors import ValidationError
@@ -24,6 +25,12 @@ def whole_number(name: str, value: Any, lowest: float = 1, highest: float = math
         span = f"{lowest} or more" if highest == math.inf else f"{lowest} to {highest}"
         raise ValidationError(f"{name}: expected {span}, got {value}")
     return number
+
+
+def one_of(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (known := tuple(choices)):
+        what = " or ".join(map(repr, known))
+        raise ValidationError(f"{name}: expected {what}, got {reprlib.repr(value)}")
 
 
 def as_number(value: object, field: str, expected: str, low: float, high: float) -> float:

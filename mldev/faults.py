@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from mldev.arguments import nanoseconds, whole_number
+from mldev.arguments import nanoseconds, one_of, whole_number
 from mldev.errors import MLDevError, ValidationError
 
 __all__ = [
@@ -116,8 +116,7 @@ class FailCall(Fault):
 
     @call.validator
     def _check_call(self, _: object, call: str) -> None:
-        if call not in CONTROL_CALLS:
-            raise ValidationError(f"call: expected one of {CONTROL_CALLS}, got {call!r}")
+        one_of("call", call, CONTROL_CALLS)
 
 
 @attrs.frozen(kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import attrs
 
-from mldev.arguments import whole_number
+from mldev.arguments import one_of, whole_number
 from mldev.errors import ValidationError
 from mldev.graph import Graph
 from mldev.loaders import load_graph
@@ -94,8 +94,7 @@ class Options:
     signature: str | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.test not in TESTS:
-            raise ValidationError(f"--test: expected one of {', '.join(TESTS)}, got {self.test!r}")
+        one_of("--test", self.test, TESTS)
         if not 0 <= self.tolerance < math.inf:
             raise ValidationError(
                 f"--tolerance: expected a percentage of 0 or more, got {self.tolerance}"

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 import attrs
 
-from mldev.arguments import whole_number
+from mldev.arguments import one_of, whole_number
 from mldev.errors import ModelError, ValidationError
 from mldev.loaders.tflite.operator import Rounding
 
@@ -14,12 +14,7 @@ _MAX_THREADS = 1024
 
 
 def _one_of(choices: Any) -> Any:
-    def check(options: object, field: "attrs.Attribute[str]", value: object) -> None:
-        if value not in get_args(choices):
-            expected = " or ".join(map(repr, get_args(choices)))
-            raise ValidationError(f"{field.name!r}: expected {expected}, got {value!r}")
-
-    return check
+    return lambda _, field, value: one_of(repr(field.name), value, get_args(choices))
 
 
 def _threads(value: object) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mldev.arguments import NS_PER_SECOND, as_number
+from mldev.arguments import NS_PER_SECOND, as_number, one_of
 from mldev.errors import ModelError, ValidationError
 
 NS = NS_PER_SECOND
@@ -121,8 +121,8 @@ def choice(words: Iterable[str], default: Any = attrs.NOTHING) -> Any:
     known = tuple(words)
 
     def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        if value not in known and not (value is None and default is None):
-            raise expected(field.name, " or ".join(map(repr, known)), value)
+        if value is not None or default is not None:
+            one_of(field.name, value, known)
 
     return attrs.field(default=default, validator=validate)
 
