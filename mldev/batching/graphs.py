@@ -55,7 +55,10 @@ class _AsyncCall(_Call):
 def _as_results(returned: object, count: int) -> Array:
     if isinstance(returned, list | tuple) or (isinstance(returned, np.ndarray) and returned.ndim):
         if len(returned) == count:
-            return np.fromiter(map(_own_result, returned), object, count)
+            results = list(returned)
+            are_rows = {*map(type, results)} == {np.ndarray} and results[0].base is not None
+            own: Callable[[Any], Any] = np.ndarray.copy if are_rows else _own_result
+            return np.fromiter(map(own, results), object, count)
         came = str(len(returned))
     elif inspect.iscoroutine(returned):
         returned.close()
