@@ -152,6 +152,8 @@ class Attempt:
     op: mldev.Op | None = None
     buffer: np.ndarray | None = None
     priority: int | None = None
+    inherited: set = field(default_factory=set)
+    """The priorities of its session's earlier steps that may have been waiting for room."""
     excuses: set = field(default_factory=set)
     """The errors that events since it was sent could have caused."""
     ending: tuple | None = None
@@ -239,7 +241,8 @@ def check_run(attempts, options):
     """The ops that shared one call of a model, which was loaded with `options`."""
     buckets = options["buckets"] or []
     padded = [min((b for b in buckets if b >= a.spec.length), default=None) for a in attempts]
-    assert len({a.priority for a in attempts}) == 1, "a run mixed priorities"
+    priorities = [{a.priority, *a.inherited} for a in attempts]
+    assert set.intersection(*priorities), "a run mixed priorities"
     assert len(set(padded)) == 1, "a run mixed buckets"
     total = sum(len(a.x) * (padded[0] or a.spec.length) for a in attempts)
     assert total <= (options["max_total_length"] or math.inf), "a run was too long"

@@ -133,6 +133,10 @@ class DataPath(Contract):
             attempt, start = self.attempt(spec, spec.priority), self.loop.time()
             request = {"priority": spec.priority, "timeout": spec.timeout, "length": spec.length}
             self.counts["unseen"] += 1
+            if attempt.stream and self.counts["unseen"] > self.size:
+                for earlier in self.infers:
+                    if earlier.stream is attempt.stream:
+                        attempt.inherited |= {earlier.priority, *earlier.inherited}
             self.send(attempt)
             self.infers.add(attempt)
             try:
