@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import itertools
 import operator
 import pkgutil
 from collections.abc import Callable
@@ -20,7 +19,7 @@ _ITEMS, _RESULTS = TensorInfo((1,), object, name="items"), TensorInfo((1,), obje
 _ARRAYS = np.ndarray, np.void  # A row of records is a view too.
 _CONTAINERS = dict, list, tuple
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_SCALARS_THAT_PROVE_ALL = 64  # The rest of an embedding or a vocabulary is not looked at.
+
 
 Lookup: TypeAlias = Callable[[], tuple[Any, ...]]
 """Gives the function and, for a method, its instance. So a graph need not keep them alive."""
@@ -78,7 +77,7 @@ def _own_result(result: Any, levels: int = 4) -> Any:
     if not (levels and isinstance(result, _CONTAINERS)):
         return result
     members = result.values() if isinstance(result, dict) else result
-    if _SCALARS.issuperset(map(type, itertools.islice(members, _SCALARS_THAT_PROVE_ALL))):
+    if _SCALARS.issuperset(map(type, members)):  # Quick for an embedding as a list.
         return result
     owned = [_own_result(member, levels - 1) for member in members]
     if all(map(operator.is_, owned, members)):
@@ -86,9 +85,8 @@ def _own_result(result: Any, levels: int = 4) -> Any:
     if isinstance(result, tuple):
         return tuple.__new__(type(result), owned)
     result = copy.copy(result)
-    for key, member in zip(
-        result if isinstance(result, dict) else range(len(owned)), owned, strict=True
-    ):
+    keys = list(result) if isinstance(result, dict) else range(len(owned))
+    for key, member in zip(keys, owned, strict=True):
         result[key] = member
     return result
 

@@ -27,7 +27,7 @@ SetOption: TypeAlias = Annotated[
     typer.Option("--set", metavar="FIELD=VALUE", help="Change a field, such as engines=4."),
 ]
 
-# A table is read along with its scenario, and does not keep the keys that said how.
+# A table is read along with its scenario, before any option applies.
 _TABLE_FILE_KEY = re.compile(r"(?:.*\.)?(timing|transfer_in|transfer_out)\.(path|unit|column)")
 
 

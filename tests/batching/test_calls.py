@@ -71,8 +71,8 @@ PACKINGS = {
     "named tuples": (lambda rows: list(map(Row, rows)), lambda row: row.scores),
     "dicts": (lambda rows: [{"scores": row} for row in rows], lambda row: row["scores"]),
     "nested": (
-        lambda rows: [(1, collections.OrderedDict(all=["a", row])) for row in rows],
-        lambda row: row[1]["all"][1],
+        lambda rows: [(1, collections.OrderedDict(all=[*range(100), row])) for row in rows],
+        lambda row: row[1]["all"][-1],
     ),
     "records": (lambda rows: rows.view("f8,f8")[:, 0], list),
 }
